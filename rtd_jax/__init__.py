@@ -1,0 +1,1 @@
+"""Replaced Token Detection (ELECTRA-style) pre-training in JAX and Flax."""

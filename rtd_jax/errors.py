@@ -1,0 +1,19 @@
+"""The error that tells a user what to change."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A problem that the user can mend. Its message names the cause and the remedy.
+
+    The command line prints the message alone and ends with status 2.
+    """
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the valid name nearest to `name`, or lists them if none is near."""
+    names = list(valid)
+    if nearest := difflib.get_close_matches(name, names, n=1, cutoff=0.5):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(names)}."

@@ -1,0 +1,1 @@
+"""Networks to and from Hugging Face folders, without torch or transformers."""

@@ -1,0 +1,1 @@
+"""Fine-tuning tasks: each reads examples, supplies an objective and scores predictions."""

@@ -1,0 +1,1 @@
+"""What each command does: these modules wire up the layers below them."""
