@@ -1,0 +1,1 @@
+"""The networks, in Flax Linen. `rtd_jax.batch` has the legend of axis letters."""

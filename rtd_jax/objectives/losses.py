@@ -1,0 +1,92 @@
+"""Cross-entropies, and the combined RTD loss. All are computed in float32."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+Scalar = Any  # an array in the step, and a float on the host
+
+
+class Losses(NamedTuple):
+    total: Array
+    generator: Array
+    discriminator: Array
+
+
+def cross_entropy(logits: Array, targets: Array) -> Array:
+    """-log softmax(logits)[target]: [..., V] and [...] -> [...]."""
+    logits = logits.astype(jnp.float32)
+    shifted = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+    chosen = jnp.take_along_axis(shifted, targets[..., None], axis=-1)[..., 0]
+    return jnp.log(jnp.exp(shifted).sum(-1)) - chosen
+
+
+def binary_cross_entropy(logits: Array, labels: Array) -> Array:
+    """-log sigmoid(logit) where the label is true, and -log(1 - sigmoid(logit)) elsewhere."""
+    logits = logits.astype(jnp.float32)
+    return jax.nn.softplus(jnp.where(labels, -logits, logits))
+
+
+def masked_sum(values: Array, mask: Array) -> Array:
+    return jnp.where(mask, values, 0).sum(dtype=jnp.float32)
+
+
+def mean(total: Scalar, count: Scalar) -> Scalar:
+    """total / count, and 0 where there is nothing to count."""
+    return total / (count + (count == 0))
+
+
+def combine(
+    generator_sum: Scalar,
+    discriminator_sum: Scalar,
+    generator_count: Scalar,
+    discriminator_count: Scalar,
+    discriminator_weight: float,
+) -> Losses:
+    """generator + weight × discriminator, where each is a sum over its own count."""
+    generator = mean(generator_sum, generator_count)
+    discriminator = mean(discriminator_sum, discriminator_count)
+    return Losses(generator + discriminator_weight * discriminator, generator, discriminator)
+
+
+def loss_counts(used: Array, real: Array, reduction: str) -> tuple[Array, Array]:
+    """What the generator's and the discriminator's sums are divided by."""
+    if reduction == "mean":
+        return used.sum(dtype=jnp.float32), real.sum(dtype=jnp.float32)
+    if reduction == "sum":
+        rows = real.any(-1).sum(dtype=jnp.float32)
+        return rows, rows
+    raise ValueError(f"reduction must be 'mean' or 'sum', not {reduction!r}")
+
+
+def rtd_loss(
+    generator_logits: Array,
+    targets: Array,
+    used: Array,
+    discriminator_logits: Array,
+    replaced: Array,
+    real: Array,
+    *,
+    discriminator_weight: float = 50.0,
+    reduction: str = "mean",
+) -> Losses:
+    """The generator's loss, the discriminator's, and their weighted total.
+
+    `generator_logits` are [B, K, V], for the original tokens `targets`, in the slots that are
+    `used` (both [B, K]). `discriminator_logits`, `replaced` and `real` are [B, T].
+    "mean" averages over selected positions and over real tokens. "sum" adds within each row, and
+    averages over the rows.
+
+    >>> yes = jnp.array([[True]])
+    >>> losses = rtd_loss(jnp.zeros((1, 1, 4)), jnp.array([[2]]), yes, jnp.zeros((1, 1)), yes, yes)
+    >>> round(float(losses.total), 3)  # log 4 + 50 log 2
+    36.044
+    """
+    return combine(
+        masked_sum(cross_entropy(generator_logits, targets), used),
+        masked_sum(binary_cross_entropy(discriminator_logits, replaced), real),
+        *loss_counts(used, real, reduction),
+        discriminator_weight,
+    )

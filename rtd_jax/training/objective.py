@@ -1,0 +1,40 @@
+"""What the training step needs of the thing that it minimises."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+from jax import Array
+
+from rtd_jax.batch import Batch, Params
+
+Sums = dict[str, Array]
+
+
+class Outcome(NamedTuple):
+    """The result of one pass over some of a batch's rows."""
+
+    loss: Array  # these rows' share of the whole batch's loss
+    sums: Sums  # scalars that add up over rows, from which `summarize` makes metrics
+    details: Any = None  # intermediate arrays, for evaluation and tracing
+
+
+class Objective(Protocol):
+    """`keys` always holds one PRNG key for each row."""
+
+    def init(self, key: Array) -> Params:
+        """Fresh parameters."""
+
+    def count(self, batch: Batch, keys: Array) -> Sums:
+        """The denominators of the loss, for these rows.
+
+        They are summed over microbatches and devices before anything is differentiated. That is
+        what makes accumulated gradients exact when rows hold unequal numbers of tokens.
+        """
+
+    def __call__(
+        self, params: Params, batch: Batch, keys: Array, counts: Sums, *, train: bool
+    ) -> Outcome:
+        """One pass over these rows, where `counts` are those of the whole batch."""
+
+    def summarize(self, sums: Mapping[str, float]) -> dict[str, float]:
+        """Metrics, `loss` among them, from sums over any number of rows."""
