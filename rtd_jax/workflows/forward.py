@@ -1,0 +1,67 @@
+"""Runs a network over any number of pieces, without dropout, on this host's devices."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from rtd_jax.batch import Batch, Params
+from rtd_jax.data.pieces import Piece, lay_out, pack
+from rtd_jax.nn.layers import Compute
+from rtd_jax.nn.networks import build
+from rtd_jax.specs import NetworkSpec
+
+_SHORTEST_ROW = 64
+# Tokens that one device takes at once. A CPU is fastest while they fit its cache.
+_CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 8192
+
+
+class Forward:
+    """Gives each piece's per-token outputs, [T, ...], in the order of the pieces.
+
+    Pieces are packed into rows. A call has one shape, made of powers of two, so compilations are
+    few, and the devices' memory does not grow with the number of pieces.
+    """
+
+    def __init__(self, spec: NetworkSpec, params: Params, compute: Compute = Compute()) -> None:  # noqa: B008
+        self._spec, self._compute = spec, compute
+        self._mesh = Mesh(np.array(jax.local_devices()), ("rows",))
+        self._params = jax.device_put(params, NamedSharding(self._mesh, PartitionSpec()))
+
+    def __call__(self, pieces: Sequence[Piece]) -> list[np.ndarray]:
+        outputs = dict(self._run(pieces)) if pieces else {}
+        return [outputs[index] for index in range(len(pieces))]
+
+    def _run(self, pieces: Sequence[Piece]) -> Iterator[tuple[int, np.ndarray]]:
+        lengths = [len(piece.tokens) for piece in pieces]
+        length = min(_power_of_two(max(*lengths, _SHORTEST_ROW)), self._spec.max_positions)
+        rows = pack(lengths, length)
+        height = self._height(len(rows), length)
+        for first in range(0, len(rows), height):
+            some = rows[first : first + height]
+            batch = lay_out([[pieces[index] for index in row] for row in some], (height, length))
+            placed = jax.device_put(batch, NamedSharding(self._mesh, PartitionSpec("rows")))
+            outputs = _apply(self._spec, self._compute, self._params, placed._replace(targets=None))
+            for row, output in zip(some, np.asarray(outputs, np.float32), strict=False):
+                start = 0
+                for index in row:
+                    yield index, output[start : start + lengths[index]]
+                    start += lengths[index]
+
+    def _height(self, rows: int, length: int) -> int:
+        """How many rows go through the network at once."""
+        devices = self._mesh.size
+        tokens = _CPU_TOKENS if jax.default_backend() == "cpu" else _ACCELERATOR_TOKENS
+        return devices * min(max(1, tokens // length), _power_of_two(-(-rows // devices)))
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _apply(spec: NetworkSpec, compute: Compute, params: Params, batch: Batch) -> jax.Array:
+    network = build(spec, compute).bind({"params": params})
+    return network(batch.tokens, batch.segments, batch.types)
