@@ -1,0 +1,190 @@
+"""Opens a prepared corpus. `docs/corpus.md` describes the stored format."""
+
+import bisect
+import hashlib
+import itertools
+import logging
+import mmap
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rtd_jax.data.tokenizer import Tokenizer
+from rtd_jax.errors import UserError
+from rtd_jax.storage import Folder, Location, is_remote
+
+logger = logging.getLogger(__name__)
+
+FORMAT = "rtd_jax corpus"
+VERSION = 1
+MANIFEST = "corpus.json"
+UNFINISHED = "UNFINISHED"
+SHARD_NAME = re.compile(r"tokens-[0-9a-f]{32}\.bin")
+REMEDY = "Copy the corpus again, or prepare it again."
+
+
+def sentinels(dtype: np.dtype) -> tuple[int, int]:
+    """The two values that follow each document: it ends, and the next begins."""
+    largest = int(np.iinfo(dtype).max)
+    return largest - 1, largest
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+class Shard(NamedTuple):
+    checksum: str
+    values: int  # token ids and sentinels
+
+    @property
+    def name(self) -> str:
+        """Named by content, so that a cached copy cannot pass for another corpus's shard."""
+        return f"tokens-{self.checksum}.bin"
+
+
+class Stream:
+    """The documents of one split, end to end, read through memory maps."""
+
+    def __init__(self, folder: Folder, dtype: np.dtype, entry: dict[str, Any]) -> None:
+        self.folder = folder
+        self.dtype = dtype
+        self.documents: int = entry["documents"]
+        self.tokens: int = entry["tokens"]
+        self.fingerprint: str = entry["fingerprint"]
+        self.shards = [Shard(**shard) for shard in entry["shards"]]
+        self._starts = [0, *itertools.accumulate(shard.values for shard in self.shards)]
+        self._maps: dict[int, np.ndarray] = {}
+        if len(self) != self.tokens + 2 * self.documents:
+            raise ValueError("its counts do not add up")
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def windows(self, starts: np.ndarray, width: int) -> np.ndarray:
+        """[B, width] values from each start on. Past the stream's end are sentinels."""
+        windows = np.full((len(starts), width), sentinels(self.dtype)[0], self.dtype)
+        for window, start in zip(windows, starts.tolist(), strict=True):
+            index, filled = bisect.bisect_right(self._starts, start) - 1, 0
+            while filled < width and index < len(self.shards):
+                offset = start + filled - self._starts[index]
+                values = self._map(index)[offset : offset + width - filled]
+                window[filled : filled + len(values)] = values
+                index, filled = index + 1, filled + len(values)
+        return windows
+
+    def check(self) -> None:
+        """Refuses missing shards and, where they are local, shards of the wrong size."""
+        present = set(self.folder.files())
+        for shard in self.shards:
+            if shard.name not in present:
+                raise UserError(f"{self.folder}/{shard.name} is missing. {REMEDY}")
+            if not self.folder.remote and not self._is_on_disk(shard):
+                raise UserError(
+                    f"{self.folder}/{shard.name} is damaged: it should have "
+                    f"{shard.values * self.dtype.itemsize:,} bytes. {REMEDY}"
+                )
+
+    def _is_on_disk(self, shard: Shard) -> bool:
+        path = self.folder.path / shard.name
+        return path.is_file() and path.stat().st_size == shard.values * self.dtype.itemsize
+
+    def _map(self, index: int) -> np.ndarray:
+        if index not in self._maps:
+            shard = self.shards[index]
+            if self.folder.remote and not self._is_on_disk(shard):
+                self._fetch(shard)
+            with (self.folder.path / shard.name).open("rb") as file:
+                memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            memory.madvise(mmap.MADV_RANDOM)  # rows are shuffled, so reading ahead is wasted
+            self._maps[index] = np.frombuffer(memory, self.dtype)
+        return self._maps[index]
+
+    def _fetch(self, shard: Shard) -> None:
+        logger.info(f"Fetching {self.folder}/{shard.name}")
+        path = self.folder.pull(shard.name)
+        if checksum(path) != shard.checksum:
+            path.unlink()
+            raise UserError(f"{self.folder}/{shard.name} is damaged: wrong checksum. {REMEDY}")
+
+
+@dataclass(frozen=True)
+class Corpus:
+    tokenizer: Tokenizer
+    fingerprint: str
+    summary: dict[str, Any]  # what `prepare` returned
+    train: Stream
+    heldout: Stream
+
+    @classmethod
+    def open(cls, folder: Folder) -> "Corpus":
+        """Reads no tokens yet. A remote shard is fetched when it is first needed, and kept."""
+        manifest = _read_manifest(folder)
+        try:
+            dtype = np.dtype({"uint16": "<u2", "uint32": "<u4"}[manifest["dtype"]])
+            train, heldout = (Stream(folder, dtype, manifest[key]) for key in ("train", "heldout"))
+            name, checksums = manifest["tokenizer"]["name"], manifest["tokenizer"]["checksums"]
+            summary, fingerprint = manifest["summary"], manifest["summary"]["fingerprint"]
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(f"{folder}/{MANIFEST} is damaged ({error!r}). {REMEDY}") from None
+        train.check()
+        heldout.check()
+        for file in Tokenizer.FILES:
+            if not folder.has(file) or checksum(folder.pull(file)) != checksums.get(file):
+                raise UserError(f"{folder}/{file} is missing or has been changed. {REMEDY}")
+        if folder.remote:
+            _drop_stale_shards(folder, [*train.shards, *heldout.shards])
+        return cls(Tokenizer.load(folder.path, name), fingerprint, summary, train, heldout)
+
+
+def is_corpus(location: Location) -> bool:
+    """Whether a source is a prepared corpus, and not text. An unfinished corpus is refused."""
+    if not is_remote(location) and not os.path.isdir(os.path.expanduser(location)):  # noqa: PTH111, PTH112 (pathlib raises on odd names)
+        return False
+    folder = Folder(location)
+    # A folder of text may hold a corpus.json of its own, so one file is not proof.
+    manifest, tokenizer = folder.has(MANIFEST), folder.has("tokenizer.json")
+    if manifest and tokenizer:
+        return True
+    if not manifest and folder.has(UNFINISHED):
+        raise _unfinished(folder)
+    return (manifest or tokenizer) and any(map(SHARD_NAME.fullmatch, folder.files()))
+
+
+def _unfinished(folder: Folder) -> UserError:
+    return UserError(
+        f"{folder} is an unfinished corpus: `rtd prepare` was interrupted, or is still running. "
+        "Run it again with the same --out, or wait for it."
+    )
+
+
+def _read_manifest(folder: Folder) -> dict[str, Any]:
+    if not folder.has(MANIFEST):
+        if folder.has(UNFINISHED):
+            raise _unfinished(folder)
+        raise UserError(f"{folder} is not a whole corpus: it has no {MANIFEST}. {REMEDY}")
+    manifest = folder.read_json(MANIFEST)
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise UserError(
+            f"{folder}/{MANIFEST} was not written by `rtd prepare`. If it holds text, give the "
+            "file itself as the source."
+        )
+    if manifest.get("version") != VERSION:
+        raise UserError(
+            f"{folder} is a corpus of format version {manifest.get('version')}, and this rtd_jax "
+            f"reads version {VERSION}. Install a newer rtd_jax, or prepare the corpus again."
+        )
+    return manifest
+
+
+def _drop_stale_shards(folder: Folder, shards: list[Shard]) -> None:
+    """Frees the local disk of what an earlier corpus in the same remote place left there."""
+    current = {shard.name for shard in shards}
+    for path in folder.path.iterdir():
+        if SHARD_NAME.fullmatch(path.name) and path.name not in current:
+            path.unlink(missing_ok=True)

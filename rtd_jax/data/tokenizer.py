@@ -1,0 +1,180 @@
+"""A tokenizer: text to ids, with special tokens known by their roles and never by name."""
+
+import hashlib
+import json
+import uuid
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tokenizers
+from tokenizers import processors
+
+from rtd_jax.batch import Vocabulary
+from rtd_jax.data.tokenizer_files import make_special, read_tokenizer
+from rtd_jax.storage import Folder
+
+HIGH_UNKNOWN_RATE = 0.01  # a larger share of unknown tokens earns a warning
+
+Ids = Sequence[int] | np.ndarray
+
+
+class Encoded(NamedTuple):
+    ids: np.ndarray  # [N]
+    offsets: np.ndarray  # [N, 2] start and end in characters: of the text, or of the given word
+    word_ids: np.ndarray  # [N]
+
+
+class Slot(NamedTuple):
+    """A place in a template: a special token, or the next text if `token` is None."""
+
+    token: int | None
+    type: int
+
+
+class Tokenizer:
+    FILES = ("tokenizer.json", "tokenizer_config.json")  # what `save` writes
+
+    def __init__(self, backend: tokenizers.Tokenizer, roles: dict[str, str], name: str) -> None:
+        """`roles` gives the special tokens, under keys such as "mask_token"."""
+        for token in roles.values():
+            make_special(backend, token)
+        ids: dict[str, Any] = {role: backend.token_to_id(token) for role, token in roles.items()}
+        added = backend.get_added_tokens_decoder()
+        self.name = name
+        self.unk_id: int | None = ids.get("unk_token")
+        self.vocabulary = Vocabulary(
+            size=max(backend.get_vocab().values()) + 1,
+            pad_id=ids["pad_token"],
+            cls_id=ids["cls_token"],
+            sep_id=ids["sep_token"],
+            mask_id=ids["mask_token"],
+            special_ids=tuple(sorted(index for index, token in added.items() if token.special)),
+        )
+        self._backend = backend
+        self._roles = roles
+        self._single, self._pair = self._settle_templates()
+
+    @classmethod
+    def load(cls, folder: Path, name: str | None = None) -> "Tokenizer":
+        """Opens a local Hugging Face folder, or its tokenizer.json or vocab.txt."""
+        return cls(*read_tokenizer(Path(folder)), name=name or str(folder))
+
+    def save(
+        self, folder: Path, *, max_length: int | None = None, token_types: bool = True
+    ) -> None:
+        """Writes `FILES`, from which transformers' AutoTokenizer gives the same ids."""
+        inputs = ["input_ids", *(["token_type_ids"] if token_types else []), "attention_mask"]
+        settings = {
+            # A model's own class would replace the rules in tokenizer.json with its defaults.
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_input_names": inputs,
+            **self._roles,
+            **({"model_max_length": max_length} if max_length else {}),
+        }
+        out = Folder(folder)
+        out.write("tokenizer.json", self._backend.to_str())
+        out.write_json("tokenizer_config.json", settings)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of all that decides which ids a text gets."""
+        # The library can misread the last bit of a Unigram score, so that bit must not count.
+        spec = json.loads(self._backend.to_str(), parse_float=lambda x: float(np.float32(x)))
+        parts = [spec[part] for part in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
+        text = json.dumps([*parts, self._roles], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+    def token(self, id: int) -> str:
+        return self._backend.id_to_token(int(id)) or ""
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """The ids of each text, on every core. No special token is added or recognised."""
+        encodings = self._literal.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[Encoded]:
+        encodings = self._literal.encode_batch(list(texts), add_special_tokens=False)
+        return [_encoded(encoding) for encoding in encodings]
+
+    def encode_words(self, sentences: Sequence[Sequence[str]]) -> list[Encoded]:
+        """Encodes texts that are already split. A word of nothing but spaces may get no token."""
+        encodings = self._literal.encode_batch(
+            [list(words) for words in sentences], is_pretokenized=True, add_special_tokens=False
+        )
+        return [_encoded(encoding) for encoding in encodings]
+
+    def frame(self, first_ids: Ids, second_ids: Ids | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens and types of a text or a pair, with the special tokens around them."""
+        template = self._single if second_ids is None else self._pair
+        texts = iter([first_ids, second_ids])
+        parts = [
+            np.asarray(next(texts) if slot.token is None else [slot.token], np.int32)
+            for slot in template
+        ]
+        types = np.array([slot.type for slot in template], np.int32)
+        return np.concatenate(parts), types.repeat([len(part) for part in parts])
+
+    def _settle_templates(self) -> tuple[list[Slot], list[Slot]]:
+        """Keeps the tokenizer's templates if they frame a text as training does, else BERT's."""
+        cls, sep = self.vocabulary.cls_id, self.vocabulary.sep_id
+        single, pair = ([slot.token for slot in self._template(n)] for n in (1, 2))
+        if single != [cls, None, sep] or (pair[0], pair[-1]) != (cls, sep):
+            steps = [self._backend.post_processor]  # a byte-level one trims offsets, so it stays
+            steps = [step for step in steps if isinstance(step, processors.ByteLevel)]
+            template = processors.TemplateProcessing(
+                single="cls $A sep",
+                pair="cls $A sep $B:1 sep:1",
+                special_tokens=[
+                    {"id": "cls", "ids": [cls], "tokens": [self.token(cls)]},
+                    {"id": "sep", "ids": [sep], "tokens": [self.token(sep)]},
+                ],
+            )
+            self._backend.post_processor = processors.Sequence([*steps, template])
+        return self._template(1), self._template(2)
+
+    def _template(self, texts: int) -> list[Slot]:
+        """Finds the template by framing texts of one token each."""
+        mask = self._roles["mask_token"]
+        probe = self._backend.encode(mask, mask if texts == 2 else None)
+        slots = zip(probe.ids, probe.special_tokens_mask, probe.type_ids, strict=True)
+        return [Slot(token if added else None, kind) for token, added, kind in slots]
+
+    @cached_property
+    def _literal(self) -> tokenizers.Tokenizer:
+        """A copy in which no text can spell a special token, since they go by other names.
+
+        The library's `encode_special_tokens` is not enough: a Unigram or word-level model would
+        still find "</s>" in its own vocabulary.
+        """
+        spec = json.loads(self._backend.to_str())
+        model = spec["model"]
+        alias = {self.token(index): uuid.uuid4().hex for index in self.vocabulary.special_ids}
+        for added in spec["added_tokens"]:
+            added["content"] = alias.get(added["content"], added["content"])
+        if model["type"] == "Unigram":
+            model["vocab"] = [(alias.get(token, token), score) for token, score in model["vocab"]]
+        else:
+            model["vocab"] = {alias.get(token, token): i for token, i in model["vocab"].items()}
+            model["unk_token"] = alias.get(model["unk_token"], model["unk_token"])
+        if model["type"] == "BPE":
+            prefix = model["continuing_subword_prefix"] or ""
+            model["dropout"] = None  # a text must have one encoding, or duplicates could leak
+            model["merges"] = [
+                (left, right)
+                for left, right in model["merges"]
+                if alias.keys().isdisjoint((left, right, left + right.removeprefix(prefix)))
+            ]
+        literal = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        literal.encode_special_tokens = True
+        return literal
+
+
+def _encoded(encoding: tokenizers.Encoding) -> Encoded:
+    return Encoded(
+        ids=np.array(encoding.ids, np.int32),
+        offsets=np.array(encoding.offsets, np.int32).reshape(-1, 2),
+        word_ids=np.array(encoding.word_ids, np.int32),
+    )

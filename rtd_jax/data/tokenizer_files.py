@@ -1,0 +1,187 @@
+"""Reads a Hugging Face folder's tokenizer as transformers does, without transformers."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
+
+from rtd_jax.errors import UserError
+from rtd_jax.storage import Folder
+
+logger = logging.getLogger(__name__)
+
+# The roles of special tokens, under their keys in tokenizer_config.json, and their usual names.
+USUAL_NAMES = {
+    "cls_token": ("[CLS]", "<s>", "<cls>", "<bos>"),
+    "sep_token": ("[SEP]", "</s>", "<sep>", "<eos>"),
+    "mask_token": ("[MASK]", "<mask>"),
+    "pad_token": ("[PAD]", "<pad>"),
+    "unk_token": ("[UNK]", "<unk>"),
+}
+MAIN_FILES = ("tokenizer.json", "vocab.txt", "vocab.json")
+# For these, transformers takes the vocabulary from the files and the rules from the settings.
+BERT_FAMILY = {"bert", "electra", "distilbert", "mobilebert", "convbert", "squeezebert"}
+ROBERTA_FAMILY = {"roberta", "bart", "longformer"}
+
+Settings = dict[str, Any]
+
+
+def read_tokenizer(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+    """The tokenizer in a folder or a file, and the token that plays each role."""
+    file = _main_file(path)
+    try:
+        settings = _read_settings(file.parent) if file.name in MAIN_FILES else {}
+        backend = _build(file, settings)
+        _add_listed_tokens(backend, settings)
+    except (UserError, OSError):
+        raise
+    except Exception as error:  # the library raises no narrower class
+        raise UserError(
+            f"{file} cannot be read as a tokenizer: {error}. Copy or download its folder again."
+        ) from None
+    backend.no_truncation()
+    backend.no_padding()
+    return backend, _find_roles(backend, settings, path)
+
+
+def _main_file(path: Path) -> Path:
+    for file in (path, *(path / name for name in MAIN_FILES)):
+        if file.is_file():
+            return file
+    raise UserError(
+        f"{path} holds no tokenizer. Give a folder with tokenizer.json, with vocab.txt, "
+        "or with vocab.json and merges.txt."
+    )
+
+
+def _read_settings(path: Path) -> Settings:
+    folder = Folder(path)
+
+    def read(name: str) -> Settings:
+        return folder.read_json(name) if folder.has(name) else {}
+
+    settings, model = read("tokenizer_config.json"), read("config.json")
+    if "added_tokens_decoder" not in settings:  # the older layout, which has two more files
+        settings |= read("special_tokens_map.json")
+        added = read("added_tokens.json").items()
+        settings["added_tokens_decoder"] = {index: {"content": token} for token, index in added}
+    named = settings.get("tokenizer_class") or model.get("tokenizer_class")
+    family = (named or model.get("model_type") or "").removesuffix("Fast").removesuffix("Tokenizer")
+    return settings | {"family": family.lower()}
+
+
+def _build(file: Path, settings: Settings) -> tokenizers.Tokenizer:
+    if file.suffix == ".txt":
+        lines = file.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")
+        vocabulary = {token: index for index, token in enumerate(lines)}
+        unknown = _content(settings.get("unk_token")) or "[UNK]"
+        backend = tokenizers.Tokenizer(models.WordPiece(vocabulary, unk_token=unknown))
+        return _with_bert_rules(backend, settings, file)
+    if file.name == "vocab.json":
+        model = models.BPE.from_file(str(file), str(file.with_name("merges.txt")))
+        return _with_roberta_rules(tokenizers.Tokenizer(model), settings)
+    backend = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+    if settings.get("family") in BERT_FAMILY and isinstance(backend.model, models.WordPiece):
+        return _with_bert_rules(backend, settings, file)
+    if settings.get("family") in ROBERTA_FAMILY and isinstance(backend.model, models.BPE):
+        return _with_roberta_rules(backend, settings)
+    return backend
+
+
+def _with_bert_rules(
+    backend: tokenizers.Tokenizer, settings: Settings, file: Path
+) -> tokenizers.Tokenizer:
+    lowercase = settings.get("do_lower_case")
+    if lowercase is None:
+        cased = any(token.isascii() and token.istitle() for token in backend.get_vocab())
+        # transformers lower-cases unless told not to, but it opens no folder without a family.
+        lowercase = bool(settings.get("family")) or not cased
+        if lowercase and cased:
+            logger.warning(
+                f"{file} has capital letters, yet text is lower-cased, as in transformers. To keep "
+                'case, put {"do_lower_case": false} in tokenizer_config.json beside it.'
+            )
+    backend.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+        strip_accents=settings.get("strip_accents"),
+        lowercase=lowercase,
+    )
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
+    return backend
+
+
+def _with_roberta_rules(backend: tokenizers.Tokenizer, settings: Settings) -> tokenizers.Tokenizer:
+    prefix = settings.get("add_prefix_space", False)
+    backend.normalizer = None
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix)
+    backend.decoder = decoders.ByteLevel()
+    sep = _content(settings.get("sep_token")) or "</s>"
+    cls = _content(settings.get("cls_token")) or "<s>"
+    sep_id, cls_id = backend.token_to_id(sep), backend.token_to_id(cls)
+    if sep_id is not None and cls_id is not None:
+        backend.post_processor = processors.RobertaProcessing(
+            (sep, sep_id), (cls, cls_id), settings.get("trim_offsets", True), prefix
+        )
+    return backend
+
+
+def _add_listed_tokens(backend: tokenizers.Tokenizer, settings: Settings) -> None:
+    """Adds the tokens that only the settings list, in the order that gives them their ids."""
+    by_id = sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
+    for _, entry in by_id:
+        if entry["content"] not in _added(backend):
+            backend.add_tokens([_added_token(entry, special=entry.get("special", False))])
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    named = [settings.get(key) for key in ("bos_token", "eos_token", *USUAL_NAMES)]
+    for entry in filter(None, [*named, *(extra.values() if isinstance(extra, dict) else extra)]):
+        # One that the vocabulary lacks would get an id that no trained model has a row for.
+        if backend.token_to_id(_content(entry) or "") is not None:
+            make_special(backend, entry)
+
+
+def make_special(backend: tokenizers.Tokenizer, entry: str | Settings) -> None:
+    known = _added(backend).get(_content(entry) or "")
+    if known is None or not known.special:
+        backend.add_special_tokens([_added_token(entry, special=True)])
+
+
+def _added(backend: tokenizers.Tokenizer) -> dict[str, AddedToken]:
+    return {token.content: token for token in backend.get_added_tokens_decoder().values()}
+
+
+def _added_token(entry: str | Settings, special: bool) -> AddedToken:
+    fields = {"content": entry} if isinstance(entry, str) else entry
+    flags = {k: fields[k] for k in ("single_word", "lstrip", "rstrip", "normalized") if k in fields}
+    return AddedToken(fields["content"], special=special, **flags)
+
+
+def _content(entry: str | Settings | None) -> str | None:
+    return entry["content"] if isinstance(entry, dict) else entry
+
+
+def _find_roles(backend: tokenizers.Tokenizer, settings: Settings, path: Path) -> dict[str, str]:
+    """Asks the settings first, then the tokenizer's own template, then tries the usual names."""
+    frame = backend.encode("").tokens
+    first, last = frame if len(frame) == 2 else (None, None)
+    model = json.loads(backend.to_str())["model"]
+    unk_id = model.get("unk_id")
+    implied = {
+        "cls_token": [first, settings.get("bos_token")],
+        "sep_token": [last, settings.get("eos_token")],
+        "unk_token": [model.get("unk_token") if unk_id is None else backend.id_to_token(unk_id)],
+    }
+    roles = {}
+    for role, usual in USUAL_NAMES.items():
+        names = map(_content, [settings.get(role), *implied.get(role, []), *usual])
+        if found := [name for name in names if name and backend.token_to_id(name) is not None]:
+            roles[role] = found[0]
+        elif role != "unk_token" or model.get("unk_token"):
+            raise UserError(
+                f"The tokenizer in {path} has no {role}, such as {' or '.join(usual[:2])}. Name "
+                f'one of its tokens as "{role}" in tokenizer_config.json, or use another tokenizer.'
+            )
+    return roles
