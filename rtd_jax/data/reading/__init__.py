@@ -1,1 +1,24 @@
-"""The one layer that reads users' files."""
+"""Reads sources as people save them: the one layer between users' files and every command."""
+
+from rtd_jax.data.reading.digest import describe_sources
+from rtd_jax.data.reading.documents import read_documents
+from rtd_jax.data.reading.log import Origin, ReadLog
+from rtd_jax.data.reading.numbers import parse_numbers
+from rtd_jax.data.reading.passages import Passage
+from rtd_jax.data.reading.readers import format_of, read_json_values, read_lines, read_table
+from rtd_jax.data.reading.table import Record, Table
+
+__all__ = [
+    "Origin",
+    "Passage",
+    "ReadLog",
+    "Record",
+    "Table",
+    "describe_sources",
+    "format_of",
+    "parse_numbers",
+    "read_documents",
+    "read_json_values",
+    "read_lines",
+    "read_table",
+]

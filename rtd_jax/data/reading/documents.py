@@ -1,0 +1,157 @@
+"""Reads sources as documents: splits plain text, and finds the text field of records."""
+
+import functools
+import re
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from rtd_jax.config import DataConfig, Separator
+from rtd_jax.data.reading import limits
+from rtd_jax.data.reading.decoding import first_text, text_blocks
+from rtd_jax.data.reading.files import File, find_files
+from rtd_jax.data.reading.formats import with_formats
+from rtd_jax.data.reading.layout import could_be_name
+from rtd_jax.data.reading.log import Origin, ReadLog, option
+from rtd_jax.data.reading.passages import Fragment, Passage, cut_passages
+from rtd_jax.data.reading.readers import file_table, read_table
+from rtd_jax.data.reading.table import TEXT_NAMES, Table
+from rtd_jax.data.reading.tfds import is_tfds, open_split
+from rtd_jax.errors import UserError
+
+_BLANK_LINES = re.compile(r"\n\s*\n")
+_SPLIT: dict[Separator, Callable[[str], list[str]]] = {
+    "blank-lines": _BLANK_LINES.split,
+    "lines": lambda text: text.split("\n"),
+    "files": lambda text: [text],
+}
+_HEAD = 2**21  # characters searched for a blank line: more than the longest of articles
+_SHORT = 2**17  # a file with fewer characters may well be one document
+
+
+def read_documents(sources: Sequence[str], config: DataConfig, log: ReadLog) -> Iterator[Passage]:
+    """The passages of every document, in order. Memory does not grow with a text file's size."""
+    return cut_passages(_fragments(sources, config, log))
+
+
+def _fragments(sources: Sequence[str], config: DataConfig, log: ReadLog) -> Iterator[Fragment]:
+    # A mistake in the last source should not come to light hours into the first.
+    found = {source: find_files(source, log) for source in sources if not is_tfds(source)}
+    for source in filter(is_tfds, sources):
+        open_split(source, config)
+    files = [file for listed in found.values() for file in listed]
+    for_short_files = functools.cache(lambda: _separator_for_short_files(files, config))
+
+    for source in sources:
+        if is_tfds(source):
+            yield from _record_texts(read_table(source, config, log), config, log)
+            continue
+        for file, kind in with_formats(found[source], config, log):
+            if kind == "text":
+                separator = _separator(file, config, for_short_files)
+                yield from _split_text(file, separator, config, log)
+            else:
+                yield from _record_texts(file_table(file, kind, config, log), config, log)
+
+
+def _separator(
+    file: File, config: DataConfig, for_short_files: Callable[[], Separator]
+) -> Separator:
+    if config.documents != "auto":
+        return config.documents
+    head = first_text(file, config, _HEAD).strip()
+    if _BLANK_LINES.search(head):
+        return "blank-lines"
+    return for_short_files() if len(head) < _SHORT else "lines"
+
+
+def _separator_for_short_files(files: list[File], config: DataConfig) -> Separator:
+    """A short file with no blank line is one document or one a line. The other files tell which."""
+    texts = (file for file, kind in with_formats(files, config, ReadLog()) if kind == "text")
+    heads = [first_text(file, config, _SHORT).strip() for file in islice(texts, 32)]
+    if any(map(_BLANK_LINES.search, heads)):
+        return "blank-lines"
+    usual_lines = statistics.median(head.count("\n") + 1 for head in heads)
+    return "files" if usual_lines <= len(files) > 1 else "lines"
+
+
+def _split_text(
+    file: File, separator: Separator, config: DataConfig, log: ReadLog
+) -> Iterator[Fragment]:
+    log.use(file.name, documents=separator)
+    gap = ""  # the whitespace that a block ends with may be the first half of a separator
+    empty = True
+    for block in text_blocks(file, config, log):
+        if text := block.rstrip():
+            *ended, going_on = _SPLIT[separator](gap + text)
+            yield from ((document, True) for document in ended)
+            yield going_on, False
+            gap, empty = "", False
+        gap += block[len(text) :]
+        if len(gap) > limits.MAX_WHITESPACE:
+            raise UserError(
+                f"{file.name} has more than the limit of {limits.MAX_WHITESPACE:,} spaces and line "
+                "breaks in a row. Remove them."
+            )
+    if empty:
+        log.skip("empty file", Origin(file.name, 0))
+    yield "", True
+
+
+def _record_texts(table: Table, config: DataConfig, log: ReadLog) -> Iterator[Fragment]:
+    if not table.columns:
+        log.skip("empty file", table.origin)
+        return
+    field = _text_field(table, config)
+    log.use(table.origin.file, documents="records", text_field=field)
+    for origin, fields in table.raw_records():
+        text = _as_text(fields[field], origin, field)
+        if text and not text.isspace():
+            yield text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text, True
+        else:
+            log.skip("record without text", origin)
+
+
+def _text_field(table: Table, config: DataConfig) -> str:
+    if config.text_field is not None:
+        return table.require(config.text_field, "text_field")
+    if column := table.find("text"):
+        return column
+    sample = [record.fields for record in islice(table.raw_records(), 100)]
+    named = [column for name in TEXT_NAMES if (column := table.find(name))]
+    prose = [c for c in table.columns if any(_is_prose(fields[c]) for fields in sample)]
+    obvious = table.columns if len(table.columns) == 1 else named or prose
+    if len(obvious) != 1:
+        raise UserError(
+            f"{table.origin}: it is not clear which of {table.listing()} holds the text. "
+            f"Name it with {option('text_field', 'NAME')}."
+        )
+    if not could_be_name(obvious[0]):
+        raise UserError(
+            f"{table.origin} looks like text, not like a header. Add a header row that names the "
+            f"column 'text', or read whole lines with {option('format', 'text')}."
+        )
+    return obvious[0]
+
+
+def _is_prose(value: Any) -> bool:
+    return isinstance(value, str) and (len(value.split()) > 2 or not value.isascii())
+
+
+def _as_text(value: Any, origin: Origin, field: str) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, float) and value != value:  # pandas writes a missing text as NaN
+        return None
+    if isinstance(value, list) and all(isinstance(line, str) for line in value):
+        return "\n".join(value)
+    if isinstance(value, bytes):  # Parquet's writers do not all mark strings as such
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            pass
+    raise UserError(
+        f"{origin}: {field!r} holds {repr(value)[:40]}, which is not text. Mend the record, "
+        f"or name another field with {option('text_field', 'NAME')}."
+    )

@@ -1,0 +1,143 @@
+"""Finds the files that a source stands for: a path, a folder, a glob, a pipe or a URL."""
+
+import atexit
+import functools
+import glob
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from rtd_jax.data.reading.log import Origin, ReadLog
+from rtd_jax.errors import UserError, suggest
+from rtd_jax.storage import is_remote
+
+# What systems and editors leave beside people's files.
+_HIDDEN = re.compile(r"\..*|~\$.*|.*~|__MACOSX|desktop\.ini|Thumbs\.db", re.IGNORECASE)
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+@dataclass(frozen=True)
+class File:
+    name: str  # what messages call it
+    location: str  # a local path or a URL
+    named: bool = True  # False if it was only found, in a folder or by a glob
+
+    def open(self) -> BinaryIO:
+        """The bytes as stored, in a stream that can seek."""
+        try:
+            if is_remote(self.location):
+                store, path = _connect(self.location)
+                return store.open(path, "rb")
+            return Path(self.location).open("rb")
+        except OSError as error:
+            raise _unreadable(self.name, error) from None
+
+
+def find_files(source: str, log: ReadLog) -> list[File]:
+    """A source's files, in an order that depends on their names alone."""
+    if source == "-":
+        return [File("standard input", _spool(sys.stdin.buffer))]
+    try:
+        files = list(_remote_files(source, log) if is_remote(source) else _local_files(source, log))
+    except OSError as error:
+        raise _unreadable(error.filename or source, error) from None
+    if not files:
+        raise UserError(f"{source} has no files to read. Hidden files do not count.")
+    return files
+
+
+def _local_files(source: str, log: ReadLog) -> Iterator[File]:
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path raises on a name like ~$a.csv)
+    if source and path.is_dir():
+        yield from _walk(path, log)
+    elif path.is_file():
+        yield File(source, str(path))
+    elif source and path.exists():
+        yield File(source, _spool(path))
+    elif _WILDCARD.search(source):
+        matches = glob.glob(str(path), recursive=True)  # noqa: PTH207 (the pattern may be absolute)
+        # `a/**` matches both a folder and what is in it.
+        paths = sorted(map(Path, matches))
+        yield from dict.fromkeys(file for match in paths for file in _found(match, log))
+    else:
+        beside = [other.name for other in path.parent.glob("*")]
+        hint = suggest(path.name, beside)
+        raise UserError(
+            f"There is no file or folder {source!r}. "
+            + (hint if hint.startswith("Did") else "Check the path.")
+        )
+
+
+def _walk(folder: Path, log: ReadLog) -> Iterator[File]:
+    if any(folder.samefile(parent) for parent in folder.absolute().parents if folder.is_symlink()):
+        log.skip("link to a folder above itself", Origin(str(folder), 0))
+        return
+    for path in sorted(folder.iterdir()):
+        yield from _found(path, log)
+
+
+def _found(path: Path, log: ReadLog) -> Iterator[File]:
+    if _HIDDEN.fullmatch(path.name):
+        log.skip("hidden file or folder", Origin(str(path), 0))
+    elif path.is_dir():
+        yield from _walk(path, log)
+    elif path.is_file():
+        yield File(str(path), str(path), named=False)
+    else:
+        log.skip("broken link or special file", Origin(str(path), 0))
+
+
+def _remote_files(url: str, log: ReadLog) -> Iterator[File]:
+    store, path = _connect(url)
+    if not _WILDCARD.search(path) and store.isfile(path):
+        yield File(url, url)
+        return
+    names = store.glob(path) if _WILDCARD.search(path) else [path]
+    found = {file for name in names for file in store.find(name)}
+    root = _WILDCARD.split(path)[0].rpartition("/")[0]
+    for name in sorted(found, key=lambda name: name.split("/")):
+        address = store.unstrip_protocol(name)
+        if any(map(_HIDDEN.fullmatch, name.removeprefix(root).split("/"))):
+            log.skip("hidden file or folder", Origin(address, 0))
+        else:
+            yield File(address, address, named=False)
+
+
+def _connect(url: str) -> tuple[Any, str]:
+    import fsspec  # here, since most sources are local
+
+    try:
+        return fsspec.core.url_to_fs(url)
+    except (ImportError, ValueError) as error:
+        raise UserError(f"Cannot open {url}: {str(error).rstrip('.')}.") from None
+
+
+@functools.cache
+def _spool(pipe: BinaryIO | Path) -> str:
+    """Copies what can be read only once to a file that lasts as long as the process."""
+    handle, name = tempfile.mkstemp(prefix="rtd-input-")
+    atexit.register(Path(name).unlink, missing_ok=True)
+    try:
+        with os.fdopen(handle, "wb") as copy:
+            if isinstance(pipe, Path):
+                with pipe.open("rb") as opened:
+                    shutil.copyfileobj(opened, copy)
+            else:
+                shutil.copyfileobj(pipe, copy)
+    except OSError as error:
+        raise UserError(
+            f"Cannot copy piped input to {name}: {error.strerror}. "
+            "Set TMPDIR to a folder with room for it, or give a file."
+        ) from None
+    return name
+
+
+def _unreadable(name: str, error: OSError) -> UserError:
+    cause = error.strerror or type(error).__name__
+    return UserError(f"Cannot read {name}: {cause}. Check the path and its permissions.")

@@ -1,0 +1,77 @@
+"""Tells a file's format from its name and its start, and keeps binaries out."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import PurePosixPath
+
+from rtd_jax.config import Format, ReadConfig
+from rtd_jax.data.reading import compression
+from rtd_jax.data.reading.decoding import first_text, is_binary
+from rtd_jax.data.reading.files import File
+from rtd_jax.data.reading.log import Origin, ReadLog, option
+from rtd_jax.errors import UserError
+
+_BY_SUFFIX: dict[str, Format] = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".parquet": "parquet",
+}
+_JSON_START = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:|\[\s*"[^\n]*"\s*(,\s*"|\]\s*$)')
+_HEADER_WITH_TEXT = re.compile(
+    r'(?=.*[,;\t])("?[\w#.-]*"?[,;\t])*"?text"?([,;\t]"?[\w#.-]*"?)*', re.IGNORECASE
+)
+
+
+def with_formats(
+    files: Iterable[File], config: ReadConfig, log: ReadLog
+) -> Iterator[tuple[File, Format]]:
+    """Each file with its format. A binary is refused if the user named it, and skipped if not."""
+    for file in files:
+        if kind := _detect(file, config):
+            log.use(file.name, format=kind)
+            yield file, kind
+        elif file.named:
+            raise UserError(
+                f"{file.name} is a binary file. Unpack an archive, and save a workbook or a "
+                "document as CSV or plain text. If it is text in an unusual encoding, name that "
+                f"with {option('encoding', 'NAME')}."
+            )
+        else:
+            log.skip("binary file", Origin(file.name, 0))
+
+
+def _detect(file: File, config: ReadConfig) -> Format | None:
+    head = compression.first_bytes(file)
+    if head.startswith(b"PAR1\x15"):
+        return "parquet"
+    if is_binary(head, config):
+        return None
+    if config.format != "auto":
+        return config.format
+    name = PurePosixPath(file.name.lower())
+    if name.suffix in compression.SUFFIXES:
+        name = name.with_suffix("")
+    return _BY_SUFFIX.get(name.suffix) or _sniff(first_text(file, config, 4096).lstrip())
+
+
+def _sniff(head: str) -> Format:
+    first_line = head.partition("\n")[0]
+    if _JSON_START.match(head) and not _is_prose(first_line):
+        return "json" if head.startswith("[") else "jsonl"
+    if _HEADER_WITH_TEXT.fullmatch(first_line):
+        return "tsv" if "\t" in first_line else "csv"
+    return "text"
+
+
+def _is_prose(line: str) -> bool:
+    """Whether a line that opens like JSON goes on in words once the JSON has ended."""
+    try:
+        _, end = json.JSONDecoder().raw_decode(line)
+    except (ValueError, RecursionError):
+        return False
+    return line[end:].strip()[:1].isalpha()

@@ -1,0 +1,35 @@
+"""Reads TFRecord files without TensorFlow.
+
+Each record is its length (8 bytes), the length's checksum (4), its data and the data's checksum (4).
+"""
+
+import struct
+from collections.abc import Iterator
+from itertools import count
+
+import google_crc32c
+
+from rtd_jax.data.reading import limits
+from rtd_jax.data.reading.files import File
+from rtd_jax.data.reading.log import Origin
+from rtd_jax.errors import UserError
+
+
+def tfrecords(file: File) -> Iterator[bytes]:
+    with file.open() as stream:
+        for number in count(1):
+            if not (header := stream.read(12)):
+                return
+            origin = Origin(file.name, number, "record")
+            (length,) = struct.unpack("<Q", _checked(header[:8], header[8:], origin))
+            if length > limits.MAX_RECORD:
+                raise limits.too_long(origin)
+            yield _checked(stream.read(length), stream.read(4), origin)
+
+
+def _checked(data: bytes, checksum: bytes, origin: Origin) -> bytes:
+    crc = google_crc32c.value(data)
+    masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    if checksum != struct.pack("<I", masked):
+        raise UserError(f"{origin} is damaged or cut short. Copy or prepare the data set again.")
+    return data
