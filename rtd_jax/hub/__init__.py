@@ -1,1 +1,7 @@
-"""Networks to and from Hugging Face folders, without torch or transformers."""
+"""Networks to and from Hugging Face folders, with neither torch nor transformers."""
+
+from rtd_jax.hub.configs import to_config
+from rtd_jax.hub.downloads import fetch
+from rtd_jax.hub.networks import Network, read_network, to_tensors, write_network
+
+__all__ = ["Network", "fetch", "read_network", "to_config", "to_tensors", "write_network"]

@@ -1,0 +1,85 @@
+"""Turns a model's name into a local folder."""
+
+import re
+from fnmatch import fnmatch
+from pathlib import Path
+
+from rtd_jax.errors import UserError, suggest
+from rtd_jax.storage import Folder, is_remote
+
+_SMALL_FILES = [
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.txt",
+    "vocab.json",
+    "merges.txt",
+]
+# In order of preference. Only the first that a model has is downloaded.
+_WEIGHT_FILES = [
+    ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"],
+    ["pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-*.bin"],
+]
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+def fetch(name: str, *, weights: bool = True) -> Path:
+    """A local folder as it is, or a copy of a remote folder or of a model on the Hugging Face Hub.
+
+    With `weights=False` only the tokenizer and the config are copied.
+    """
+    if not is_remote(name) and (folder := _local_folder(name)):
+        return folder
+    copy = _copy_from_store if is_remote(name) else _copy_from_hub
+    if not weights:
+        return copy(name, _SMALL_FILES)
+    for patterns in _WEIGHT_FILES:
+        folder = copy(name, _SMALL_FILES + patterns)
+        if any(any(folder.glob(pattern)) for pattern in patterns):
+            break
+    return folder
+
+
+def _local_folder(name: str) -> Path | None:
+    """None if `name` can only be meant as a hub name."""
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return path
+    if path.is_file():
+        raise UserError(f"{name} is a file. Give the folder that holds it.")
+    if _HUB_NAME.fullmatch(name) and not Path(path.parts[0]).is_dir():
+        return None
+    neighbours = sorted(str(other) for other in path.parent.glob("*/"))
+    hint = suggest(str(path), neighbours) if 0 < len(neighbours) <= 20 else "Check the path."
+    raise UserError(f"There is no folder {name!r}. {hint}")
+
+
+def _copy_from_store(url: str, patterns: list[str]) -> Path:
+    folder = Folder(url)
+    names = folder.files()
+    if not names:
+        raise UserError(f"There is nothing at {url}. Check the address.")
+    for pattern in patterns:
+        for earlier_copy in folder.path.glob(pattern):
+            if earlier_copy.name not in names:
+                earlier_copy.unlink()
+    for name in names:
+        if "/" not in name and any(fnmatch(name, pattern) for pattern in patterns):
+            folder.pull(name)
+    return folder.path
+
+
+def _copy_from_hub(name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download  # here, since most models are local
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # its HTTP client's errors share no narrower base with its own
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise UserError(
+            f"There is no folder {name!r}, and no model of that name could be fetched from the "
+            f"Hugging Face Hub ({cause}). Check the spelling and the connection; for a private "
+            "model, run: hf auth login"
+        ) from None
