@@ -1,4 +1,4 @@
-"""The error that tells a user what to change."""
+"""The two ways in which a command ends early, neither of them a fault in the program."""
 
 import difflib
 from collections.abc import Iterable
@@ -9,6 +9,14 @@ class UserError(Exception):
 
     The command line prints the message alone and ends with status 2.
     """
+
+
+class Interrupted(KeyboardInterrupt):
+    """Training stopped at a signal, after saving."""
+
+    def __init__(self, step: int, signal: int) -> None:
+        super().__init__(f"Stopped and saved at step {step}. The same command resumes.")
+        self.signal = signal
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

@@ -98,6 +98,19 @@ class Folder:
         if self.remote:
             self._store.put_file(str(self.path / name), f"{self._prefix}/{name}")
 
+    def push_all(self) -> None:
+        if self.remote:
+            for name in Folder(self.path).files():
+                self.push(name)
+
+    def read(self, name: str) -> str:
+        """A file's text. It leaves the mirror alone, where another thread may be writing."""
+        if self.remote:
+            data = self._store.cat_file(f"{self._prefix}/{name}")
+        else:
+            data = (self.path / name).read_bytes()
+        return data.decode("utf-8-sig", errors="replace")
+
     def write(self, name: str, text: str) -> None:
         """Replaces a file at once: a reader sees the old text or the new, never a part."""
         with replacing(self.path / name) as scratch:
@@ -109,7 +122,7 @@ class Folder:
 
     def read_json(self, name: str) -> Any:
         try:
-            return json.loads(self.pull(name).read_text(encoding="utf-8-sig"))
+            return json.loads(self.read(name))
         except ValueError as error:
             raise UserError(f"{self}/{name} is damaged: it is not valid JSON ({error}).") from None
 
@@ -126,6 +139,18 @@ class Folder:
                 self._store.rm_file(f"{self._prefix}/{name}")
         if self.path.exists():
             shutil.rmtree(self.path)
+
+    def drop_mirror(self) -> None:
+        """Frees the local disk that a remote folder takes."""
+        if self.remote:
+            shutil.rmtree(self.path, ignore_errors=True)
+
+    def move_to(self, other: "Folder") -> None:
+        """Renames the folder. In an object store that is a copy and a deletion, not one act."""
+        other.drop_mirror()
+        self.pull_all().rename(other.path)
+        other.push_all()
+        self.clear()
 
     def require_empty(self) -> None:
         """Refuses a place that holds anything, so that nothing is overwritten unasked."""

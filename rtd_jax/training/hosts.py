@@ -1,0 +1,119 @@
+"""Joining the hosts of a run, and letting one act for all."""
+
+import functools
+import ipaddress
+import json
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from rtd_jax.errors import UserError
+
+_HEARTBEAT_SECONDS = 30  # how soon the others give up on a host that fell silent
+
+
+@functools.cache
+def connect() -> None:
+    """Joins the other hosts if RTD_COORDINATOR is set. It must precede any other use of JAX.
+
+    With "auto", JAX finds them through the TPU runtime or Slurm. With HOST:PORT it probes nothing,
+    and RTD_PROCESS_COUNT and RTD_PROCESS_ID say the rest.
+    """
+    coordinator = os.environ.get("RTD_COORDINATOR")
+    if not coordinator or jax.distributed.is_initialized():
+        return
+    options = {} if coordinator == "auto" else _stated_cluster(coordinator)
+    # The loop handles SIGTERM itself, in the same way on one host and on many.
+    jax.config.update("jax_enable_preemption_service", False)
+    try:
+        jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT_SECONDS, **options)
+    except (ValueError, RuntimeError) as error:
+        raise UserError(
+            f"Cannot join the hosts at RTD_COORDINATOR={coordinator}: {error}"
+        ) from None
+
+
+def _stated_cluster(coordinator: str) -> dict[str, Any]:
+    count, index = (os.environ.get(f"RTD_PROCESS_{name}", "") for name in ("COUNT", "ID"))
+    host, _, port = coordinator.rpartition(":")
+    if not (host and port.isdigit()):
+        raise UserError(f"RTD_COORDINATOR must be HOST:PORT or auto, not {coordinator!r}.")
+    if not (count.isdigit() and index.isdigit() and int(index) < int(count)):
+        raise UserError(
+            "With RTD_COORDINATOR=HOST:PORT, set RTD_PROCESS_COUNT to the number of processes and "
+            f"RTD_PROCESS_ID to a number below it. They are {count!r} and {index!r}."
+        )
+    return {
+        "coordinator_address": coordinator,
+        "num_processes": int(count),
+        "process_id": int(index),
+        "cluster_detection_method": "deactivate",
+        # JAX would listen on every interface, even for a run that stays on this machine.
+        "coordinator_bind_address": coordinator if _is_loopback(host) else None,
+    }
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def is_primary() -> bool:
+    """Whether this is the one host that writes."""
+    return jax.process_index() == 0
+
+
+def on_all(condition: bool) -> bool:
+    """Whether the condition holds on every host. Every host must call this."""
+    if jax.process_count() == 1:
+        return condition
+    return bool(multihost_utils.process_allgather(np.array(condition)).all())
+
+
+def on_primary(job: Callable[[], Any]) -> Any:
+    """Runs `job` on the primary host while the others wait. Every host must call this.
+
+    All get its result, which must suit JSON, or else its UserError.
+    """
+    if jax.process_count() == 1:
+        return job()
+    # A job may take hours, and one collective would time out. So the hosts meet every second.
+    if not is_primary():
+        while not on_all(True):
+            pass
+        return _share({})
+    done = threading.Event()
+
+    def keep_meeting() -> None:
+        while not on_all(done.wait(1)):
+            pass
+
+    meetings = threading.Thread(target=keep_meeting, daemon=True)
+    meetings.start()
+    try:
+        outcome = {"result": job()}
+    except (UserError, OSError) as error:
+        outcome = {"error": str(error)}
+    done.set()
+    meetings.join()
+    return _share(outcome)
+
+
+def _share(outcome: dict[str, Any]) -> Any:
+    encoded = np.frombuffer(json.dumps(outcome).encode(), np.uint8)
+    size = int(multihost_utils.broadcast_one_to_all(np.int32(len(encoded))))
+    # Rounded up, since each new size is compiled anew.
+    padded = np.zeros(2 ** max(size, 1024).bit_length(), np.uint8)
+    padded[: len(encoded)] = encoded
+    received = np.asarray(multihost_utils.broadcast_one_to_all(padded), np.uint8)
+    outcome = json.loads(received[:size].tobytes())
+    if "error" in outcome:
+        raise UserError(outcome["error"])
+    return outcome["result"]

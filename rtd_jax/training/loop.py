@@ -1,0 +1,223 @@
+"""The training loop: steps, and between them logs, evaluations and checkpoints."""
+
+import logging
+import math
+import signal
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Protocol
+
+import jax
+
+from rtd_jax.batch import Batch, Params
+from rtd_jax.config import RunConfig
+from rtd_jax.errors import Interrupted, UserError
+from rtd_jax.training.checkpoints import Checkpoints
+from rtd_jax.training.hosts import is_primary
+from rtd_jax.training.metrics import Line, MetricsLog
+from rtd_jax.training.profiling import ProfileWindow
+from rtd_jax.training.step import Report, State
+from rtd_jax.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a workflow asks of the loop. Every host calls `batches` and `evaluate`."""
+
+    trainer: Trainer
+    config: RunConfig
+    batches: Callable[[int, slice], Batch]  # the given rows of a step's global batch
+    evaluate: Callable[[Params], Line]  # held-out figures, `loss` among them
+    evaluate_every: int
+    max_skipped_steps: int
+    tokens_per_step: float
+    # Warnings about the course of the run, given its training lines so far.
+    diagnose: Callable[[Sequence[Line]], list[str]] = lambda lines: []
+
+
+class Monitor(Protocol):
+    def advance(self, step: int) -> None: ...
+    def show(self, line: Line) -> None: ...
+
+
+class Request(IntEnum):
+    NOTHING = 0
+    SAVE = 1
+    STOP = 2
+
+
+class Loop:
+    """`metrics` is None on all hosts but the primary. `check` raises if the workdir is lost."""
+
+    def __init__(
+        self,
+        job: Job,
+        checkpoints: Checkpoints,
+        metrics: MetricsLog | None,
+        monitor: Monitor,
+        profile: ProfileWindow,
+        check: Callable[[], None],
+    ) -> None:
+        self.job, self.checkpoints, self.metrics = job, checkpoints, metrics
+        self.monitor, self.profile, self.check = monitor, profile, check
+        self._signal: int | None = None
+        self._unread: deque[tuple[int, Report]] = deque()
+        self._window = _Window()
+        self._saved_at = time.monotonic()
+        self._warned: set[str] = set()
+
+    def run(self, state: State) -> tuple[State, Line]:
+        """Trains to the last step. Gives the state there, and its held-out figures."""
+        job, config, trainer = self.job, self.job.config, self.job.trainer
+        step, heldout = int(state.step), None
+        rows = trainer.layout.own_rows(trainer.rows)
+        with self._catching_signals(), self._finishing_saves():
+            while step < trainer.steps:
+                self.profile.reach(step, state)
+                state, report = trainer.step(state, job.batches(step, rows), self._request())
+                step += 1
+                self._unread.append((step, report))
+
+                last = step == trainer.steps
+                logs, evaluates, saves = (
+                    last or step % every == 0
+                    for every in (
+                        config.log.every_steps,
+                        job.evaluate_every,
+                        config.checkpoint.every_steps,
+                    )
+                )
+                # Reading the step before, not this one, keeps the devices busy meanwhile.
+                request = self._read_reports(leave=1)
+                if logs or evaluates or saves or request:
+                    request = max(request, self._read_reports(leave=0))
+                    # Weights whose updates have stopped being finite must not oust sound ones.
+                    healthy = not self._window.report.skipped_in_a_row
+                    if logs:
+                        self._log_training(step)
+                    if evaluates:
+                        heldout = self._evaluate(step, state)
+                    if last or request == Request.STOP or (healthy and (saves or request)):
+                        self._save(step, state)
+                    if request == Request.STOP and not last:
+                        raise Interrupted(step, self._signal or signal.SIGTERM)
+        return state, heldout or {"step": step} | job.evaluate(state.params)
+
+    def _request(self) -> Request:
+        self.checkpoints.check()
+        self.check()
+        if self._signal:
+            return Request.STOP
+        due = time.monotonic() - self._saved_at > 60 * self.job.config.checkpoint.every_minutes
+        return Request.SAVE if due and is_primary() else Request.NOTHING
+
+    def _read_reports(self, leave: int) -> int:
+        """Waits for all but `leave` of the dispatched steps. Gives the highest request in them."""
+        request = 0
+        while len(self._unread) > leave:
+            step, report = self._unread.popleft()
+            report = jax.device_get(report)
+            self._window.add(report)
+            self.monitor.advance(step)
+            request = max(request, int(report.request))
+            if report.skipped_in_a_row == 1:
+                log.warning(f"Step {step} was skipped: its loss or gradient is not finite.")
+            if report.skipped_in_a_row >= self.job.max_skipped_steps:
+                raise UserError(
+                    f"Stopped at step {step}: the loss or gradient was not finite for "
+                    f"{report.skipped_in_a_row} steps in a row. None of them was applied or saved. "
+                    "Train again with a lower optimizer.learning_rate, a longer "
+                    "optimizer.warmup_steps, or hardware.dtype=float32."
+                )
+        return request
+
+    def _log_training(self, step: int) -> None:
+        window, self._window = self._window, _Window()
+        if not self.metrics:
+            return
+        line: Line = {"step": step, "split": "train", "loss": math.nan}
+        line |= self.job.trainer.objective.summarize(window.sums) if window.sums else {}
+        line |= {
+            "learning_rate": float(window.report.learning_rate),
+            "gradient_norm": float(window.report.gradient_norm),
+            "skipped_steps": int(window.report.skipped),
+            "tokens_per_second": window.steps * self.job.tokens_per_step / window.seconds(),
+        }
+        earlier = [each for each in self.metrics.lines if each["split"] == "train"]
+        if warnings := [w for w in self.job.diagnose([*earlier, line]) if w not in self._warned]:
+            line["warnings"] = warnings
+            self._warned.update(warnings)
+        for warning in warnings:
+            log.warning(f"At step {step}: {warning}")
+        self.metrics.write(line)
+        self.monitor.show(line)
+
+    def _evaluate(self, step: int, state: State) -> Line:
+        began = time.monotonic()
+        figures = self.job.evaluate(state.params)
+        self._window.began += time.monotonic() - began  # or it would count as slow training
+        if self.metrics:
+            line = {"step": step, "split": "heldout"} | figures
+            self.metrics.write(line)
+            self.monitor.show(line)
+        return {"step": step} | figures
+
+    def _save(self, step: int, state: State) -> None:
+        arrays = self.job.trainer.layout.to_host(state)
+        if self.metrics:
+            self.metrics.publish()  # first, so that no checkpoint is ahead of the record
+            self.checkpoints.save(step, arrays)
+        self._saved_at = time.monotonic()
+
+    @contextmanager
+    def _finishing_saves(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.profile.close()
+            self.checkpoints.wait()
+
+    @contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        """SIGTERM or Ctrl-C stops the run after a save. A second Ctrl-C does not wait for it."""
+
+        def note(number: int, _: object) -> None:
+            if number == self._signal == signal.SIGINT:
+                raise KeyboardInterrupt
+            self._signal = number
+
+        main = threading.current_thread() is threading.main_thread()  # no other may set handlers
+        numbers = (signal.SIGTERM, signal.SIGINT) if main else ()
+        earlier = {number: signal.signal(number, note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+
+
+class _Window:
+    """The steps since the last training line."""
+
+    report: Report  # the latest
+
+    def __init__(self) -> None:
+        self.sums: Counter[str] = Counter()
+        self.steps = 0
+        self.began = time.monotonic()
+
+    def add(self, report: Report) -> None:
+        self.report = report
+        self.steps += 1
+        if not report.skipped_in_a_row:
+            self.sums.update({name: float(value) for name, value in report.sums.items()})
+
+    def seconds(self) -> float:
+        return time.monotonic() - self.began

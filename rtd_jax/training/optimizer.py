@@ -1,0 +1,106 @@
+"""The learning-rate schedule, and the direction in which each optimizer moves the weights."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax.traverse_util import flatten_dict, path_aware_map
+from jax import Array
+
+from rtd_jax.batch import Params
+from rtd_jax.config import OptimizerConfig
+
+Path = tuple[str, ...]
+
+
+def warmup_steps(config: OptimizerConfig, steps: int) -> int:
+    return steps // 10 if config.warmup_steps is None else config.warmup_steps
+
+
+def learning_rate(config: OptimizerConfig, steps: int, step: Array | int) -> Array:
+    """A linear warm-up times a linear decay that starts at step 0, as in ELECTRA's code.
+
+    The warm-up counts from 1, since an update at rate zero would be wasted.
+    """
+    warmup = jnp.minimum(1, (step + 1) / max(warmup_steps(config, steps), 1))
+    return config.learning_rate * warmup * (1 - step / steps)
+
+
+def direction(config: OptimizerConfig) -> optax.GradientTransformation:
+    """Turns gradients into the update at rate 1.
+
+    The step applies the rate, so the schedule follows the step number even past skipped updates.
+    """
+    adam = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
+    rule = {
+        "paper_adam": _paper_adam(config),
+        "adamw": adam,
+        "muon": optax.partition({"muon": _muon(), "adam": adam}, _by_path(_muon_or_adam)),
+    }[config.name]
+    return optax.chain(
+        optax.clip_by_global_norm(config.clip_norm),
+        rule,
+        optax.add_decayed_weights(config.weight_decay, _by_path(_is_decayed)),
+        optax.stateless(lambda updates, _: _decay_by_layer(updates, config.layer_decay)),
+    )
+
+
+def _paper_adam(config: OptimizerConfig) -> optax.GradientTransformation:
+    """Adam without bias correction, which is what trained BERT and ELECTRA."""
+
+    def init(params: Any) -> Any:
+        return {"mu": optax.tree.zeros_like(params), "nu": optax.tree.zeros_like(params)}
+
+    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        mu = optax.tree.update_moment(gradients, state["mu"], config.beta1, 1)
+        nu = optax.tree.update_moment(gradients, state["nu"], config.beta2, 2)
+        updates = jax.tree.map(lambda m, v: m / (jnp.sqrt(v) + config.epsilon), mu, nu)
+        return updates, {"mu": mu, "nu": nu}
+
+    return optax.GradientTransformation(init, update)
+
+
+def _muon() -> optax.GradientTransformation:
+    """Muon, scaled to the size of an Adam update (0.2) so that one learning rate serves both."""
+
+    def matrices(updates: Any) -> Any:
+        return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(), updates)
+
+    return optax.chain(
+        optax.contrib.scale_by_muon(weight_dimension_numbers=matrices),
+        optax.stateless_with_tree_map(lambda update, _: 0.2 * max(update.shape) ** 0.5 * update),
+    )
+
+
+def _by_path(label: Callable[[Path], Any]) -> Callable[[Any], Any]:
+    return lambda params: path_aware_map(lambda path, _: label(path), params)
+
+
+def _block_of(path: Path) -> int | None:
+    match = re.search(r"block_(\d+)", "/".join(path))
+    return int(match[1]) if match else None
+
+
+def _muon_or_adam(path: Path) -> str:
+    return "muon" if path[-1] == "kernel" and _block_of(path) is not None else "adam"
+
+
+def _is_decayed(path: Path) -> bool:
+    return path[-1] not in ("bias", "scale")
+
+
+def _decay_by_layer(updates: Any, decay: float) -> Params:
+    """The head moves at the full rate, and each layer below at `decay` times the one above."""
+    if decay == 1:
+        return updates
+    layers = 1 + max(_block_of(path) or 0 for path in flatten_dict(updates))
+
+    def depth(path: Path) -> int:
+        if (block := _block_of(path)) is not None:
+            return layers - block
+        return layers + 1 if {"embeddings", "projection"} & set(path) else 0
+
+    return path_aware_map(lambda path, update: decay ** depth(path) * update, updates)

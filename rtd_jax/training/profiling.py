@@ -1,0 +1,37 @@
+"""Capturing a window of steps for the JAX profiler."""
+
+import logging
+from typing import Any
+
+import jax
+
+from rtd_jax.config import ProfileConfig
+from rtd_jax.storage import Folder
+from rtd_jax.training.hosts import is_primary
+
+log = logging.getLogger(__name__)
+
+
+class ProfileWindow:
+    def __init__(self, config: ProfileConfig, folder: Folder) -> None:
+        self.config, self.folder = config, folder
+        self._open = False
+
+    def reach(self, step: int, state: Any) -> None:
+        """Call this before each step is dispatched."""
+        start = self.config.start_step
+        if start is None or not is_primary() or step not in (start, start + self.config.steps):
+            return
+        jax.block_until_ready(state)
+        if step == start:
+            jax.profiler.start_trace(self.folder.path)
+            self._open = True
+        else:
+            self.close()
+
+    def close(self) -> None:
+        if self._open:
+            self._open = False
+            jax.profiler.stop_trace()
+            self.folder.push_all()
+            log.info(f"The profile is in {self.folder}. Open it with XProf or Perfetto.")

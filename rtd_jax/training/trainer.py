@@ -1,0 +1,84 @@
+"""The step, compiled for a layout of devices. Training and the benchmark both run this."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import jax
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from rtd_jax.batch import Batch, Params
+from rtd_jax.config import OptimizerConfig
+from rtd_jax.errors import UserError
+from rtd_jax.training.objective import Objective
+from rtd_jax.training.parallel import Layout
+from rtd_jax.training.step import Feed, Report, State, Step
+
+
+def rows_per_device(rows: int, devices: int) -> int:
+    if rows % devices:
+        raise UserError(
+            f"train.batch_size is {rows}, which {devices} devices cannot share evenly. "
+            f"Use a multiple of {devices}, such as {-(-rows // devices) * devices}."
+        )
+    return rows // devices
+
+
+class Trainer:
+    """`rows` is the size of the global batch, and `microbatch_size` the most a device takes."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        optimizer: OptimizerConfig,
+        layout: Layout,
+        *,
+        steps: int,
+        rows: int,
+        microbatch_size: int | None = None,
+    ) -> None:
+        each = rows_per_device(rows, layout.devices)
+        limit = min(microbatch_size or each, each)
+        self.microbatch_size = max(size for size in range(1, limit + 1) if each % size == 0)
+        self.objective, self.layout, self.steps, self.rows = objective, layout, steps, rows
+        self.function = Step(objective, optimizer, steps, each // self.microbatch_size)
+        self._init = jax.jit(self.function.init)
+        self.shapes: State = self._init.eval_shape(0)
+        self._step = layout.compile_step(self.function, self.shapes)
+
+    def init(self, seed: int, given: Params | None = None) -> State:
+        """A fresh state, made where it is to lie. `given` replaces any of its parameters."""
+        state = jax.jit(self._init, out_shardings=self.layout.shardings(self.shapes))(seed)
+        params = flatten_dict(state.params)
+        for path, value in flatten_dict(given or {}).items():
+            if path not in params or params[path].shape != value.shape:
+                raise ValueError(f"{'/'.join(path)} of shape {value.shape} has no place here")
+            params[path] = self.layout.place(np.asarray(value, np.float32))
+        return state._replace(params=unflatten_dict(params))
+
+    def step(self, state: State, batch: Batch, request: int = 0) -> tuple[State, Report]:
+        """Dispatches one update on this host's rows. `state` may not be used again."""
+        own = self.layout.own_rows(self.rows)
+        rows = np.arange(own.start, own.stop, dtype=np.int32)
+        return self._step(state, Feed(batch, rows, np.full_like(rows, request)))
+
+    @contextmanager
+    def explaining_memory(self) -> Iterator[None]:
+        """Turns running out of memory into a message that names the setting to lower."""
+        try:
+            yield
+        except (jax.errors.JaxRuntimeError, MemoryError, ValueError) as error:
+            signs = ("resource_exhausted", "out of memory")
+            if not isinstance(error, MemoryError) and not any(
+                s in str(error).lower() for s in signs
+            ):
+                raise
+            remedies = [
+                f"lower hardware.microbatch_size (now {self.microbatch_size})"
+                if self.microbatch_size > 1
+                else "lower train.sequence_length",
+                "set hardware.remat=True",
+                "on several devices set parallel.mode=fsdp",
+            ]
+            cause = str(error).partition("\n")[0][:200]
+            raise UserError(f"Out of memory: {', or '.join(remedies)}. ({cause})") from error

@@ -1,0 +1,55 @@
+"""Finding the devices, and settling the hardware settings for them."""
+
+import logging
+import os
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import jax
+
+from rtd_jax.config import RunConfig
+from rtd_jax.errors import UserError
+from rtd_jax.recipes import with_profile
+from rtd_jax.specs import NetworkSpec
+from rtd_jax.training import hosts
+
+log = logging.getLogger(__name__)
+
+Config = TypeVar("Config", bound=RunConfig)
+
+_INSTALL = {"gpu": 'pip install "jax[cuda13]"', "tpu": 'pip install "jax[tpu]"'}
+
+
+def find_platform(wanted: str | None) -> Any:
+    """Joins the hosts and gives the platform. It refuses one other than `wanted`."""
+    if wanted == "cpu" and not jax.config.jax_platforms:
+        jax.config.update("jax_platforms", "cpu")  # this has no effect once JAX has started
+    hosts.connect()
+    try:
+        found = jax.default_backend()
+    except RuntimeError as error:
+        raise UserError(f"JAX could not start its devices: {error}") from None
+    if wanted in (None, found):
+        if found == "cpu" and wanted is None and _has_hidden_gpu():
+            log.warning(f"This machine has a GPU that JAX cannot use. Try: {_INSTALL['gpu']}")
+        return found
+    remedy = (
+        f"Install its JAX build with: {_INSTALL[wanted]}"
+        if wanted in _INSTALL
+        else "Start Python with JAX_PLATFORMS=cpu"
+    )
+    raise UserError(
+        f"The config is for a {str(wanted).upper()}, but JAX found only the {found.upper()}. "
+        f"{remedy}  To run on the {found.upper()}, use --config RECIPE:{found}."
+    )
+
+
+def _has_hidden_gpu() -> bool:
+    return os.path.exists("/dev/nvidia0") and not jax.config.jax_platforms  # noqa: PTH110
+
+
+def with_hardware(config: Config, spec: NetworkSpec, length: int) -> Config:
+    """Fills in the hardware settings that the user left open, for this network and row length."""
+    platform = find_platform(config.hardware.platform)
+    sizes = {"length": length, "width": spec.width, "layers": spec.layers}
+    return replace(config, hardware=with_profile(config.hardware, platform, **sizes))

@@ -1,0 +1,70 @@
+"""What a MODEL argument names: a workdir, a Hugging Face folder or a hub name."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from rtd_jax import hub
+from rtd_jax.data.tokenizer import Tokenizer
+from rtd_jax.errors import UserError
+from rtd_jax.hub import Network
+from rtd_jax.nn.networks import network_params
+from rtd_jax.storage import Folder, Location
+from rtd_jax.training.checkpoints import Checkpoints
+from rtd_jax.training.metrics import Line, read_metrics
+from rtd_jax.training.workdir import Record, is_workdir, read_record
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """The run that a model came from, up to the checkpoint that was loaded."""
+
+    folder: Folder
+    record: Record
+    step: int
+    metrics: list[Line]
+    params: dict[str, Any]  # all that the run trains, as its objective lays them out
+
+
+@dataclass(frozen=True)
+class Stored:
+    name: str
+    tokenizer: Tokenizer
+    network: Network  # the discriminator, or whatever else the model is
+    generator: Network | None = None  # only a pre-training workdir has both
+    run: StoredRun | None = None  # None for a Hugging Face model
+
+
+def load_model(location: Location) -> Stored:
+    name, folder = os.fspath(location), Folder(location)
+    if is_workdir(folder):
+        return _load_workdir(folder)
+    path = folder.pull_all() if folder.remote else hub.fetch(name)
+    network = hub.read_network(path)
+    tokenizer = Tokenizer.load(path, name)
+    if tokenizer.vocabulary.size > network.spec.vocab_size:
+        raise UserError(
+            f"The tokenizer of {name} has {tokenizer.vocabulary.size} tokens, but its model has "
+            f"embeddings for only {network.spec.vocab_size}. They do not belong together."
+        )
+    return Stored(name, tokenizer, network)
+
+
+def _load_workdir(folder: Folder) -> Stored:
+    record, checkpoints = read_record(folder), Checkpoints(folder / "checkpoints")
+    step = checkpoints.latest_sound(tidy=False)
+    if step is None:
+        raise UserError(f"The run in {folder} has no checkpoint yet. Let it train for longer.")
+    params = checkpoints.read(step)["params"]
+    metrics = [line for line in read_metrics(folder) if line["step"] <= step]
+    run = StoredRun(folder, record, step, metrics, params)
+    tokenizer = Tokenizer.load((folder / "tokenizer").pull_all(), str(folder))
+    if tokenizer.fingerprint != record.inputs.get("tokenizer", tokenizer.fingerprint):
+        raise UserError(f"{folder}/tokenizer is not the tokenizer that this run was trained with.")
+    if record.kind == "finetune":
+        return Stored(str(folder), tokenizer, Network(record.networks["model"], params), run=run)
+    discriminator, generator = (
+        Network(record.networks[name], network_params(params, name))
+        for name in ("discriminator", "generator")
+    )
+    return Stored(str(folder), tokenizer, discriminator, generator, run)
