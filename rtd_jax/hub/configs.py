@@ -77,7 +77,7 @@ def class_name(spec: NetworkSpec) -> str:
     if (spec.family, spec.head) in [("modernbert", "linear_mlm"), ("bert", "rtd")]:
         raise UserError(
             f"transformers has no {_CLASSES[spec.family]} class with a {spec.head} head, so this "
-            "network cannot be exported exactly. A generator trained with generator.output=tied can."
+            "network cannot be exported exactly. Train generators with generator.output=tied."
         )
     return _CLASSES[spec.family] + _SUFFIXES[spec.head]
 
@@ -168,7 +168,7 @@ def _with_modern_fields(spec: NetworkSpec, config: Config) -> NetworkSpec:
 
     def rope_base(kind: str, old_name: str, default: float) -> float:
         rope = (config.get("rope_parameters") or {}).get(kind) or {}
-        _require("rope_type", rope.get("rope_type", "default"), "default")
+        _require("the rope_type of rope_parameters", rope.get("rope_type", "default"), "default")
         return _number(rope, "rope_theta", _number(config, old_name, default))
 
     return replace(
@@ -188,7 +188,7 @@ def _with_head(spec: NetworkSpec, config: Config, tensors: Tensors) -> NetworkSp
 
     named = config.get("id2label")
     output = tensors.get("classifier.out_proj.bias", tensors.get("classifier.bias", np.zeros(2)))
-    if named and set(named) != {str(index) for index in range(len(named))}:
+    if named and set(named) != set(map(str, range(len(named)))):
         raise UserError("id2label must number its labels 0, 1, 2 and so on.")
     labels = tuple(str(named[str(index)]) for index in range(len(named or ())))
     labels = labels or _unnamed(output.size)
