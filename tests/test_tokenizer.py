@@ -141,12 +141,14 @@ def test_a_tiny_text_gives_a_tokenizer_that_knows_ascii(tmp_path, kind, text):
 def test_the_report_counts_tokens_for_each_word(tmp_path):
     _, report = train(tmp_path, "one two, three four.\n\n" * 5)
     assert (report["tokens_per_word"], report["unknown_rate"]) == (6 / 4, 0)
+    assert train(tmp_path, "中文中国")[1]["tokens_per_word"] == 1
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_training_twice_gives_one_tokenizer(tmp_path, kind):
     rng = random.Random(0)
-    text = " ".join("".join(rng.choices("abcdefghijklmnop", k=5)) for _ in range(400))
+    words = ["".join(rng.choices("abcdefghijklmnop", k=5)) for _ in range(400)]
+    text = " ".join([*words, *WORDS * 9])
     first, second = (train(tmp_path, text, kind)[0] for _ in range(2))
     assert first.fingerprint == second.fingerprint
     assert first.fingerprint != train(tmp_path, text, kind, lowercase=True)[0].fingerprint

@@ -1,11 +1,8 @@
 """Opens a prepared corpus. `docs/corpus.md` describes the stored format."""
 
-import bisect
 import hashlib
-import itertools
 import logging
 import mmap
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,25 +55,30 @@ class Stream:
         self.tokens: int = entry["tokens"]
         self.fingerprint: str = entry["fingerprint"]
         self.shards = [Shard(**shard) for shard in entry["shards"]]
-        self._starts = [0, *itertools.accumulate(shard.values for shard in self.shards)]
-        self._maps: dict[int, np.ndarray] = {}
+        self._starts = np.cumsum([0, *(shard.values for shard in self.shards)])
+        self._maps: dict[int, mmap.mmap] = {}
         if len(self) != self.tokens + 2 * self.documents:
             raise ValueError("its counts do not add up")
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return int(self._starts[-1])
 
     def windows(self, starts: np.ndarray, width: int) -> np.ndarray:
         """[B, width] values from each start on. Past the stream's end are sentinels."""
-        windows = np.full((len(starts), width), sentinels(self.dtype)[0], self.dtype)
-        for window, start in zip(windows, starts.tolist(), strict=True):
-            index, filled = bisect.bisect_right(self._starts, start) - 1, 0
-            while filled < width and index < len(self.shards):
-                offset = start + filled - self._starts[index]
-                values = self._map(index)[offset : offset + width - filled]
-                window[filled : filled + len(values)] = values
-                index, filled = index + 1, filled + len(values)
-        return windows
+        size = self.dtype.itemsize
+        filler = np.full(width, sentinels(self.dtype)[0], self.dtype).tobytes()
+        indices = np.searchsorted(self._starts, starts, side="right") - 1
+        offsets = (starts - self._starts[indices]) * size
+        parts = []
+        for index, offset in zip(indices.tolist(), offsets.tolist(), strict=True):
+            wanted = width * size
+            while wanted:  # more than once only where a window runs over the end of a shard
+                if index < len(self.shards):
+                    parts.append(self._map(index)[offset : offset + wanted])
+                else:
+                    parts.append(filler[:wanted])
+                index, offset, wanted = index + 1, 0, wanted - len(parts[-1])
+        return np.frombuffer(bytearray().join(parts), self.dtype).reshape(len(starts), width)
 
     def check(self) -> None:
         """Refuses missing shards and, where they are local, shards of the wrong size."""
@@ -94,7 +96,7 @@ class Stream:
         path = self.folder.path / shard.name
         return path.is_file() and path.stat().st_size == shard.values * self.dtype.itemsize
 
-    def _map(self, index: int) -> np.ndarray:
+    def _map(self, index: int) -> mmap.mmap:
         if index not in self._maps:
             shard = self.shards[index]
             if self.folder.remote and not self._is_on_disk(shard):
@@ -102,7 +104,7 @@ class Stream:
             with (self.folder.path / shard.name).open("rb") as file:
                 memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             memory.madvise(mmap.MADV_RANDOM)  # rows are shuffled, so reading ahead is wasted
-            self._maps[index] = np.frombuffer(memory, self.dtype)
+            self._maps[index] = memory
         return self._maps[index]
 
     def _fetch(self, shard: Shard) -> None:
@@ -144,7 +146,10 @@ class Corpus:
 
 def is_corpus(location: Location) -> bool:
     """Whether a source is a prepared corpus, and not text. An unfinished corpus is refused."""
-    if not is_remote(location) and not os.path.isdir(os.path.expanduser(location)):  # noqa: PTH111, PTH112 (pathlib raises on odd names)
+    try:
+        if not is_remote(location) and not Path(location).expanduser().is_dir():
+            return False
+    except (OSError, RuntimeError):  # it is not even a possible path
         return False
     folder = Folder(location)
     # A folder of text may hold a corpus.json of its own, so one file is not proof.

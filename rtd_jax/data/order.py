@@ -86,15 +86,17 @@ def _draw_types(segments: np.ndarray, keys: np.ndarray) -> np.ndarray:
 
     Otherwise the second type's embedding would reach tasks on pairs of texts untrained.
     """
-    starts = np.flatnonzero(np.diff(segments, axis=1, prepend=-1))  # padding counts as a piece
+    opens_piece = np.ones(segments.shape, bool)  # padding counts as a piece
+    opens_piece[:, 1:] = segments[:, 1:] != segments[:, :-1]
+    starts = np.flatnonzero(opens_piece)
     sizes = np.diff(starts, append=segments.size)
     row_keys, pieces = keys[starts // segments.shape[1]], segments.ravel()[starts]
     lots = (_hash(row_keys, pieces) >> 1).astype(np.int64)
     is_paired = (row_keys % 2 == 1) & (pieces > 0)
     # The class token and the first token of text stay in the first type.
     cuts = np.where(is_paired, 2 + lots % np.maximum(sizes - 2, 1), sizes)
-    types = np.arange(segments.size) >= np.repeat(starts + cuts, sizes)
-    return types.reshape(segments.shape).astype(np.int32)
+    runs = np.stack([cuts, sizes - cuts], axis=1).ravel()
+    return (np.arange(len(runs), dtype=np.int32) % 2).repeat(runs).reshape(segments.shape)
 
 
 def _hash(keys: np.ndarray, values: np.ndarray | int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Trains a WordPiece, byte-level BPE or Unigram tokenizer on a sample of the text."""
 
 import heapq
+import json
 import logging
 import random
 import re
@@ -29,9 +30,11 @@ ROLES = {
     "mask_token": "[MASK]",
 }
 SPECIALS = list(ROLES.values())
-SAMPLE_PER_ENTRY = 2_000  # characters of text for each entry of the vocabulary
+# Characters of text for each entry of the vocabulary. Unigram's trainer is much the slowest.
+SAMPLE_PER_ENTRY = {"wordpiece": 2_000, "bpe": 2_000, "unigram": 400}
 SAMPLE_LIMITS = (4_000_000, 100_000_000)
 LONGEST_WORD = 48  # in characters; longer runs, as in scripts without spaces, are cut
+WORD = re.compile(r"[一-鿿]|[^\s一-鿿]+")  # for the report: a Chinese character counts as one
 
 
 def train_tokenizer(
@@ -45,7 +48,7 @@ def train_tokenizer(
             f"Set the vocabulary size to {smallest} or more."
         )
     log = ReadLog()
-    size = int(np.clip(SAMPLE_PER_ENTRY * config.vocab_size, *SAMPLE_LIMITS))
+    size = int(np.clip(SAMPLE_PER_ENTRY[config.kind] * config.vocab_size, *SAMPLE_LIMITS))
     sample = draw_sample((passage.text for passage in read_documents(sources, data, log)), size)
     log.report()
     if not sample:
@@ -160,7 +163,21 @@ def _train_unigram(sample: list[str], config: TokenizerConfig) -> tokenizers.Tok
     )
     backend.train_from_iterator(sample, trainer)
     backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    pieces = json.loads(backend.to_str())["model"]["vocab"][len(SPECIALS) :]
+    vocabulary = [(token, 0.0) for token in SPECIALS] + _without_hash_order(pieces)
+    backend.model = models.Unigram(vocabulary, unk_id=SPECIALS.index("[UNK]"))
     return backend
+
+
+def _without_hash_order(pieces: list[tuple[str, float]]) -> list[tuple[str, float]]:
+    """The trainer scores its least useful characters 0.0001 apart, in hash order. They now tie."""
+    lowest = min(score for _, score in pieces)
+    band = lowest + 1e-4 * sum(len(piece) == 1 for piece, _ in pieces)
+    scores = {
+        piece: round(lowest if len(piece) == 1 and score <= band else score, 4)
+        for piece, score in pieces
+    }
+    return sorted(scores.items(), key=lambda item: (-item[1], item[0]))
 
 
 def _normalizer(config: TokenizerConfig, space_out_chinese: bool) -> normalizers.Normalizer:
@@ -204,7 +221,7 @@ def _character_class(characters: Iterable[str]) -> str:
 
 def _measure(tokenizer: Tokenizer, texts: list[str]) -> dict[str, Any]:
     ids = np.concatenate(tokenizer.encode(texts))
-    words = sum(len(text.split()) for text in texts)
+    words = sum(len(WORD.findall(text)) for text in texts)
     unknown_rate = float(np.sum(ids == tokenizer.unk_id) / max(len(ids), 1))
     if unknown_rate > HIGH_UNKNOWN_RATE:
         logger.warning(
