@@ -186,11 +186,11 @@ def _with_head(spec: NetworkSpec, config: Config, tensors: Tensors) -> NetworkSp
     if head not in ("classification", "tagging"):
         return replace(spec, head=head)
 
-    named = config.get("id2label")
+    named = config.get("id2label") or {}
     output = tensors.get("classifier.out_proj.bias", tensors.get("classifier.bias", np.zeros(2)))
-    if named and set(named) != set(map(str, range(len(named)))):
+    if set(named) != set(map(str, range(len(named)))):
         raise UserError("id2label must number its labels 0, 1, 2 and so on.")
-    labels = tuple(str(named[str(index)]) for index in range(len(named or ())))
+    labels = tuple(str(named[str(index)]) for index in range(len(named)))
     labels = labels or _unnamed(output.size)
     if head == "classification" and len(labels) == 1:
         return replace(spec, head="regression")

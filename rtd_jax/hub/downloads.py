@@ -30,8 +30,8 @@ def fetch(name: str, *, weights: bool = True) -> Path:
 
     With `weights=False` only the tokenizer and the config are copied.
     """
-    if not is_remote(name) and (folder := _local_folder(name)):
-        return folder
+    if not is_remote(name) and (local := _local_folder(name)):
+        return local
     copy = _copy_from_store if is_remote(name) else _copy_from_hub
     if not weights:
         return copy(name, _SMALL_FILES)
@@ -42,6 +42,11 @@ def fetch(name: str, *, weights: bool = True) -> Path:
     return folder
 
 
+def is_hub_name(name: str) -> bool:
+    """Whether `name` has the form OWNER/MODEL or MODEL, and does not begin with a local folder."""
+    return bool(_HUB_NAME.fullmatch(name)) and not Path(name.partition("/")[0]).is_dir()
+
+
 def _local_folder(name: str) -> Path | None:
     """None if `name` can only be meant as a hub name."""
     path = Path(name).expanduser()
@@ -49,7 +54,7 @@ def _local_folder(name: str) -> Path | None:
         return path
     if path.is_file():
         raise UserError(f"{name} is a file. Give the folder that holds it.")
-    if _HUB_NAME.fullmatch(name) and not Path(path.parts[0]).is_dir():
+    if is_hub_name(name):
         return None
     neighbours = sorted(str(other) for other in path.parent.glob("*/"))
     hint = suggest(str(path), neighbours) if 0 < len(neighbours) <= 20 else "Check the path."

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -37,6 +38,7 @@ class Network:
 
     spec: NetworkSpec
     params: Params
+    notes: dict[str, Any] = field(default_factory=dict)  # kept in config.json, under "rtd_jax"
 
 
 def to_tensors(network: Network) -> Tensors:
@@ -58,7 +60,8 @@ def to_tensors(network: Network) -> Tensors:
 
 def write_network(folder: Path, network: Network, vocabulary: Vocabulary) -> None:
     """Writes config.json and model.safetensors."""
-    Folder(folder).write_json("config.json", to_config(network.spec, vocabulary))
+    notes = {"rtd_jax": network.notes} if network.notes else {}
+    Folder(folder).write_json("config.json", to_config(network.spec, vocabulary) | notes)
     save_file(to_tensors(network), folder / "model.safetensors", metadata={"format": "pt"})
     # safetensors makes its file private, whatever the umask says.
     (folder / "model.safetensors").chmod((folder / "config.json").stat().st_mode)
@@ -76,7 +79,7 @@ def read_network(folder: Path) -> Network:
     with _blaming(folder / "config.json"):
         spec = to_spec(config, tensors)
     with _blaming(folder):
-        return Network(spec, _to_params(spec, tensors))
+        return Network(spec, _to_params(spec, tensors), config.get("rtd_jax") or {})
 
 
 @contextmanager
@@ -90,7 +93,7 @@ def _blaming(path: Path) -> Iterator[None]:
 def _standard(stored: Tensors, prefix: str) -> Tensors:
     """Each tensor that counts, once, under its present name and without the body's prefix."""
     tensors: Tensors = {}
-    stored_as = {}
+    stored_as: dict[str, str] = {}
     for stored_name, tensor in stored.items():
         name = stored_name.removeprefix(prefix)
         name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
