@@ -1,0 +1,63 @@
+"""A task's examples as they are read, and their labels, however these are spelled."""
+
+import logging
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from rtd_jax.data.reading import Origin
+from rtd_jax.data.reading.table import fold
+from rtd_jax.errors import UserError, suggest
+
+logger = logging.getLogger(__name__)
+
+
+class Example(NamedTuple):
+    origin: Origin
+    texts: tuple[str, ...]  # a text, a pair, a question and its context, or a sentence's words
+    target: Any = None  # a label, a number, a tag for each word, or `Answers`; None if unknown
+    id: str | None = None
+
+
+class Answers(NamedTuple):
+    """What a question's answer is. An unanswerable question has no text and no span."""
+
+    texts: tuple[str, ...]  # any of them is right
+    span: tuple[int, int] | None  # the characters of the context that training points at
+
+
+def spell_label(cell: Any, origin: Origin) -> str:
+    """A label as text, from a table's cell or a JSON value."""
+    if cell is None or cell == "":
+        raise UserError(f"{origin} has no label. Give it one, or remove it.")
+    if isinstance(cell, list | dict):
+        raise UserError(f"{origin}: the label is {repr(cell)[:40]}. Give one word or one number.")
+    return str(cell).lower() if isinstance(cell, bool) else str(cell)
+
+
+@lru_cache(maxsize=2**16)
+def label_key(label: str) -> str:
+    """What all spellings of a label share. Spreadsheets and data frames turn 1 into 1.0."""
+    return re.sub(r"^(-?\d+)[.,]0$", r"\1", fold(label))
+
+
+def distinct_labels(spellings: Iterable[str]) -> tuple[str, ...]:
+    """The labels in order, each in its commonest spelling."""
+    groups = defaultdict(list)
+    for label, _ in Counter(spellings).most_common():
+        groups[label_key(label)].append(label)
+    for group in groups.values():
+        if len(group) > 1:
+            logger.warning("%s are taken to be one label.", " and ".join(map(repr, group)))
+    numeric = all(re.fullmatch(r"-?\d+", key) for key in groups)
+    return tuple(groups[key][0] for key in (sorted(groups, key=int) if numeric else sorted(groups)))
+
+
+def unknown_label(label: str, origin: Origin, labels: Sequence[str]) -> UserError:
+    hint = suggest(label, labels[:50])
+    return UserError(
+        f"{origin} has the label {label!r}, which the training data does not have. {hint} "
+        "Correct it, or add training examples that have it."
+    )

@@ -1,0 +1,113 @@
+"""Scores of predictions, as fractions. A correlation with a constant counts as 0."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+def classification_scores(
+    truth: Sequence[int], predicted: Sequence[int], classes: int
+) -> dict[str, float]:
+    """`f1` is that of the second of two classes, or else the mean over the classes that occur."""
+    true, said = np.asarray(truth), np.asarray(predicted)
+    hits, have, given = (
+        np.bincount(labels, minlength=classes).astype(float)
+        for labels in (true[true == said], true, said)
+    )
+    f1 = 2 * hits / np.maximum(have + given, 1)
+    count = len(true)
+    spread = np.sqrt((count**2 - have @ have) * (count**2 - given @ given))
+    return {
+        "accuracy": _ratio(hits.sum(), count),
+        "f1": float(f1[1] if classes == 2 else f1[have + given > 0].mean()),
+        "matthews": _ratio(hits.sum() * count - have @ given, spread),
+    }
+
+
+def regression_scores(truth: Sequence[float], predicted: Sequence[float]) -> dict[str, float]:
+    true, said = np.asarray(truth, float), np.asarray(predicted, float)
+    return {
+        "pearson": _correlation(true, said),
+        "spearman": _correlation(_ranks(true), _ranks(said)),
+        "rmse": float(np.sqrt(np.mean((true - said) ** 2))),
+    }
+
+
+def split_tag(tag: str) -> tuple[str, str]:
+    """A tag's place in its entity, and the entity's type: `B-CASE-NO` gives `B` and `CASE-NO`.
+
+    BILOU and BMES are read as IOBES. The place is empty for a tag of no such scheme.
+    """
+    place, _, kind = tag.partition("-")
+    if tag != "O" and place not in tuple("BIESLUM"):
+        return "", tag
+    return {"L": "E", "U": "S", "M": "I"}.get(place, place), kind
+
+
+def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
+    """The type, first word and last word of each entity. As in CoNLL, a stray `I` opens one."""
+    found: list[tuple[str, int, int]] = []
+    unfinished = None  # the type of the entity that the word before left open
+    for index, (place, kind) in enumerate(map(split_tag, tags)):
+        if place in ("I", "E") and kind == unfinished:
+            found[-1] = kind, found[-1][1], index
+        elif place != "O":
+            found.append((kind, index, index))
+        unfinished = kind if place in ("B", "I") else None
+    return set(found)
+
+
+def tagging_scores(
+    truth: Sequence[Sequence[str]], predicted: Sequence[Sequence[str]]
+) -> dict[str, float]:
+    """`accuracy` is over words. The others are over entities, which must match exactly."""
+    hits = have = given = right = words = 0
+    for true_tags, said_tags in zip(truth, predicted, strict=True):
+        true, said = entities(true_tags), entities(said_tags)
+        hits, have, given = hits + len(true & said), have + len(true), given + len(said)
+        right += sum(a == b for a, b in zip(true_tags, said_tags, strict=True))
+        words += len(true_tags)
+    return {
+        "f1": _ratio(2 * hits, have + given),
+        "precision": _ratio(hits, given),
+        "recall": _ratio(hits, have),
+        "accuracy": _ratio(right, words),
+    }
+
+
+def answer_words(answer: str) -> list[str]:
+    """The words that SQuAD compares: in lower case, with no ASCII punctuation and no articles."""
+    return re.sub(r"\b(an?|the)\b", " ", answer.lower().translate(_PUNCTUATION)).split()
+
+
+def answer_scores(answers: Sequence[str], predicted: str) -> tuple[float, float]:
+    """Exact match and word F1, each against the nearest answer. With no answer, "" is right."""
+    said = answer_words(predicted)
+    truths = [words for words in map(answer_words, answers) if words]
+    if not truths:
+        return float(not said), float(not said)
+    overlaps = [
+        (Counter(true) & Counter(said)).total() / (len(true) + len(said)) for true in truths
+    ]
+    return float(said in truths), 2 * max(overlaps)
+
+
+def _correlation(first: np.ndarray, second: np.ndarray) -> float:
+    if np.ptp(first) == 0 or np.ptp(second) == 0:
+        return 0.0
+    return float(np.corrcoef(first, second)[0, 1])
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Equal values share the mean of their ranks."""
+    _, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (counts.cumsum() - (counts - 1) / 2)[groups]
+
+
+def _ratio(top: float, bottom: float) -> float:
+    return float(top / bottom) if bottom else 0.0

@@ -1,0 +1,150 @@
+"""Reads questions on a context: SQuAD 1.1 and 2.0, MRQA, or one question in each record."""
+
+import json
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from rtd_jax.config import TaskConfig
+from rtd_jax.data.reading import Origin, ReadLog, format_of, read_json_values, read_lines
+from rtd_jax.data.reading.decoding import nfc
+from rtd_jax.errors import UserError
+from rtd_jax.tasks.examples import Answers, Example
+from rtd_jax.tasks.metrics import answer_words
+
+
+class _Fault(Exception):
+    """What is wrong with a question or a paragraph. The reader adds where it stands."""
+
+
+class _Mention(NamedTuple):
+    text: str
+    start: int
+    stop: int
+    exact: bool = True  # MRQA's spans were found by matching, and may differ in case or marks
+
+
+def read_questions(
+    source: str, config: TaskConfig, log: ReadLog, *, labelled: bool
+) -> Iterator[Example]:
+    if format_of(source, config) in ("text", "csv", "tsv"):
+        raise UserError(f"{source} is not JSON. Give questions in SQuAD's format or in MRQA's.")
+    for origin, value in read_json_values(source, config, log):
+        if isinstance(value, dict) and value.keys() == {"header"}:  # MRQA's first line
+            continue
+        question = None
+        try:
+            for context, question in _questions(value):
+                yield _example(origin, context, question, labelled)
+                question = None
+        except _Fault as fault:
+            raise UserError(f"{_locate(origin, question, config)}: {fault}") from None
+
+
+def _questions(value: Any) -> Iterator[tuple[str, Any]]:
+    """Each question with its context, from a whole data set, an article or a paragraph."""
+    for level in ("data", "paragraphs"):
+        if isinstance(value, dict) and level in value:
+            for part in _field(value, level, list):
+                yield from _questions(part)
+            return
+    context = _field(value, "context", str)
+    for question in [value] if "question" in value else _field(value, "qas", list):
+        yield context, question
+
+
+def _example(origin: Origin, context: str, question: Any, labelled: bool) -> Example:
+    texts = nfc(_field(question, "question", str)).strip(), nfc(context)
+    name = question.get("qid", question.get("id"))
+    known = labelled or "answers" in question
+    return Example(
+        origin,
+        texts,
+        _answers(context, question) if known else None,
+        None if name is None else str(name),
+    )
+
+
+def _answers(context: str, question: dict[str, Any]) -> Answers:
+    if question.get("is_impossible") is True:
+        return Answers((), None)
+    if "detected_answers" in question:
+        mentions = list(_mrqa_mentions(question))
+        texts = [str(text) for text in _field(question, "answers", list)]
+        if texts and not mentions:
+            raise _Fault("'detected_answers' is empty. Give the answer's place, or remove it.")
+    else:
+        mentions = list(_squad_mentions(question))
+        texts = [mention.text for mention in mentions]
+    if not mentions and question.get("is_impossible") is False:
+        raise _Fault("it has no answer, though 'is_impossible' is false. Correct one of the two.")
+    spans = [_span(context, mention) for mention in mentions]
+    return Answers(tuple(map(nfc, texts)), spans[0] if spans else None)
+
+
+def _squad_mentions(question: dict[str, Any]) -> Iterator[_Mention]:
+    if isinstance(lists := question.get("answers"), dict):  # as TFDS and Hugging Face have it
+        texts, starts = _field(lists, "text", list), _field(lists, "answer_start", list)
+        if len(texts) != len(starts):
+            raise _Fault("'text' and 'answer_start' differ in length. Give a start for each text.")
+        answers = [{"text": t, "answer_start": s} for t, s in zip(texts, starts, strict=True)]
+    else:
+        answers = _field(question, "answers", list)
+    for answer in answers:
+        text, start = _field(answer, "text", str), _field(answer, "answer_start", int)
+        yield _Mention(text, start, start + len(text))
+
+
+def _mrqa_mentions(question: dict[str, Any]) -> Iterator[_Mention]:
+    for answer in _field(question, "detected_answers", list):
+        match _field(answer, "char_spans", list):
+            case [[int(first), int(last)], *_]:
+                yield _Mention(_field(answer, "text", str), first, last + 1, exact=False)
+            case _:
+                raise _Fault("'char_spans' must hold pairs of a first and a last character.")
+
+
+def _span(context: str, mention: _Mention) -> tuple[int, int]:
+    """Where the mention stands in the composed (NFC) context."""
+    text, start, stop, exact = mention
+    if not text.strip():
+        raise _Fault("an answer is empty. Give an unanswerable question no answers at all.")
+    found = context[start:stop] if start >= 0 else ""
+    if found == text or (not exact and found and _letters(found) == _letters(text)):
+        return len(nfc(context[:start])), len(nfc(context[:stop]))
+    if start >= 0 and nfc(context).startswith(nfc(text), start):  # decomposed after the counting
+        return start, start + len(nfc(text))
+    nearest = context.find(text, max(0, start - 50))
+    nearest = nearest if nearest >= 0 else context.find(text)
+    remedy = f"It stands at {nearest}." if nearest >= 0 else "It is nowhere in the context."
+    raise _Fault(
+        f"the answer {text[:80]!r} is said to start at character {start}, where the context has "
+        f"{found[:80]!r}. {remedy} Correct the offset, or remove the question."
+    )
+
+
+def _letters(text: str) -> list[str]:
+    return [letter for letter in "".join(answer_words(text)) if letter.isalnum()]
+
+
+def _field(record: Any, name: str, kind: type) -> Any:
+    if not isinstance(record, dict) or not isinstance(record.get(name), kind):
+        noun = {str: "text", int: "a whole number", list: "a list"}[kind]
+        raise _Fault(
+            f"{name!r} is missing or is not {noun}, in {repr(record)[:80]}. "
+            "Give questions in SQuAD's format or in MRQA's."
+        )
+    return record[name]
+
+
+def _locate(origin: Origin, question: Any, config: TaskConfig) -> str:
+    """A SQuAD file is one JSON value, so a question's own line has to be searched for."""
+    fields = question if isinstance(question, dict) else {}
+    name = next((fields[key] for key in ("qid", "id", "question") if key in fields), None)
+    if name is None:
+        return str(origin)
+    spellings = [json.dumps(name, ensure_ascii=escaped) for escaped in (False, True)]
+    if origin.unit == "line" and origin.file != "standard input":
+        lines = islice(read_lines(origin.file, config, ReadLog()), origin.line - 1, None)
+        origin = next((at for at, line in lines if any(s in line for s in spellings)), origin)
+    return f"{origin}, question {str(name)[:80]!r}"

@@ -1,0 +1,125 @@
+"""Reads texts or pairs, with a label or a number for each, from the columns of a table."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from rtd_jax.config import TaskConfig
+from rtd_jax.data.reading import Origin, ReadLog, Table, format_of, read_lines, read_table
+from rtd_jax.data.reading.table import TEXT_NAMES
+from rtd_jax.errors import UserError
+from rtd_jax.tasks.examples import Example
+from rtd_jax.tasks.glue import COLA_COLUMNS, GLUE
+from rtd_jax.tasks.spec import TaskSpec
+
+_PAIR_NAMES = (
+    ("sentence1", "sentence2"),
+    ("text1", "text2"),
+    ("text_a", "text_b"),
+    ("text", "text_pair"),
+    ("text", "pair"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("question", "sentence"),
+)
+_LABEL_NAMES = ("labels", "class", "category", "sentiment", "target", "score", "rating", "value")
+_ID_NAMES = ("index", "idx", "id")
+
+
+def read_rows(
+    source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog, *, labelled: bool
+) -> tuple[list[Example], TaskSpec]:
+    """A target is its cell as it stands, with "" for an empty one."""
+    table = _open(source, spec, config, log)
+    label = _label_column(table, spec, config, labelled=labelled)
+    texts = _text_columns(table, spec, config, label)
+    if label in texts:
+        raise UserError(
+            f"{table.origin}: the column {label!r} cannot be both the text and the label. "
+            "Name them with --set data.text_field=NAME and --set data.label_field=NAME."
+        )
+    id_column = next(filter(None, map(table.find, _ID_NAMES)), None)
+    examples = [
+        Example(
+            origin,
+            tuple(_text(fields[column], column, origin, log) for column in texts),
+            None if label is None else "" if fields[label] is None else fields[label],
+            None if id_column is None else str(fields[id_column]),
+        )
+        for origin, fields in table
+    ]
+    return examples, replace(spec, text_fields=texts, label_field=label)
+
+
+def only_column(table: Table, names: Sequence[str], setting: str, besides: Sequence[Any]) -> str:
+    """The one column that has a usual name, or else the only one left."""
+    others = [
+        column
+        for column in table.columns
+        if column not in besides and column not in map(table.find, _ID_NAMES)
+    ]
+    found = [column for column in map(table.find, names) if column in others] or others
+    if len(found) != 1:
+        raise UserError(
+            f"{table.origin} has the columns {table.listing()}, and it is not clear which holds "
+            f"the {setting}. Name it with --set data.{setting}_field=NAME. "
+            "A CSV or TSV file needs a header row."
+        )
+    return str(found[0])
+
+
+def _open(source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog) -> Table:
+    if spec.name not in GLUE or format_of(source, config) != "tsv":
+        return read_table(source, config, log)
+    header = None
+    if spec.name == "cola":
+        lines = (line for _, line in read_lines(source, config, ReadLog()))
+        rows = (line.split("\t") for line in lines if "\t" in line.strip())
+        second_cell = next(rows, ["", ""])[1].strip()
+        header = COLA_COLUMNS if second_cell in GLUE["cola"].labels else None
+    return read_table(source, config, log, header=header, quoted=False)  # quotes are unbalanced
+
+
+def _label_column(
+    table: Table, spec: TaskSpec, config: TaskConfig, *, labelled: bool
+) -> str | None:
+    glue = GLUE.get(spec.name)
+    if glue and not config.label_field:
+        column = table.find(glue.label) or table.find("label")
+        return (column or table.require(glue.label, "data.label_field")) if labelled else None
+    if name := config.label_field or spec.label_field:
+        return table.require(name, "data.label_field") if labelled else table.find(name)
+    if not labelled:
+        return None
+    # A column is not taken for the label merely because it is left over: it may be anything.
+    if not any(map(table.find, _LABEL_NAMES)) or table.find("label"):
+        return table.require("label", "data.label_field")
+    return only_column(table, _LABEL_NAMES, "label", [])
+
+
+def _text_columns(
+    table: Table, spec: TaskSpec, config: TaskConfig, label: str | None
+) -> tuple[str, ...]:
+    pairs = [names for names in _PAIR_NAMES if all(map(table.find, names))]
+    glue = GLUE.get(spec.name)
+    names: tuple[str, ...]
+    if config.text_field or config.pair_field:
+        pair = [config.pair_field] if config.pair_field else spec.text_fields[1:]
+        besides = [label, *map(table.find, pair)]
+        names = (config.text_field or only_column(table, TEXT_NAMES, "text", besides), *pair)
+    elif known := glue.texts if glue else spec.text_fields:
+        # Copies of GLUE, and inputs for prediction, may have other usual names.
+        usual = pairs if len(known) == 2 else [("text",)] * bool(table.find("text"))
+        names = usual[0] if usual and not any(map(table.find, known)) else known
+    else:
+        names = pairs[0] if pairs else (only_column(table, TEXT_NAMES, "text", [label]),)
+    return tuple(map(table.require, names, ("data.text_field", "data.pair_field")))
+
+
+def _text(cell: Any, column: str, origin: Origin, log: ReadLog) -> str:
+    if cell is None or isinstance(cell, list | dict):
+        found = "is missing" if cell is None else f"is {repr(cell)[:40]}"
+        raise UserError(f"{origin}: {column!r} {found}, and text is needed. Mend or remove it.")
+    if cell == "":
+        log.warn("empty text", f"{origin} has no text in {column!r}. Such examples are kept.")
+    return str(cell)
