@@ -19,3 +19,26 @@ def bucket(tmp_path, monkeypatch):
     monkeypatch.setenv("STANDIN_STORE", str(tmp_path / "objects"))
     monkeypatch.setenv("RTD_CACHE_DIR", str(tmp_path / "cache"))
     return "standin://bucket"
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    """About 200 kB of real English, one paragraph to a document."""
+    from pydoc_data.topics import topics
+
+    paragraphs = dict.fromkeys(
+        " ".join(p.split()) for t in topics.values() for p in t.split("\n\n")
+    )
+    path = tmp_path_factory.mktemp("text") / "manual.txt"
+    path.write_text("\n\n".join([p for p in paragraphs if len(p) > 100][:600]), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def smoke_run(tmp_path_factory, text_file):
+    """The workdir of a finished `smoke` run. Copy it before changing it."""
+    import rtd_jax
+
+    workdir = tmp_path_factory.mktemp("smoke") / "run"
+    rtd_jax.pretrain("smoke", data=text_file, workdir=workdir)
+    return workdir

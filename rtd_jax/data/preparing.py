@@ -43,7 +43,7 @@ def prepare(
     progress: Progress | None = None,
 ) -> dict[str, Any]:
     """Writes a corpus to `out` and returns its summary. `progress` is told the tokens so far."""
-    _make_room(out)
+    make_room(out)
     log = ReadLog()
     passages = read_documents(sources, data, log)
     # Reading starts before writing does, since `out` may lie inside a folder of sources.
@@ -72,7 +72,7 @@ def prepare(
             if not train.documents:
                 raise UserError(f"There is no text in {', '.join(map(str, sources))} to prepare.")
         except UserError:
-            _make_room(out)
+            make_room(out)
             raise
         splits = {"train": train.finish(), "heldout": heldout.finish()}
     tokens = train.tokens + heldout.tokens
@@ -107,7 +107,7 @@ def publish(out: Folder, tokenizer: Tokenizer, contents: dict[str, Any]) -> None
     out.remove(UNFINISHED)
 
 
-def _make_room(out: Folder) -> None:
+def make_room(out: Folder) -> None:
     """Clears what an interrupted run left in `out`, and refuses to touch anything else."""
     names = out.files()
     scratch = set(filter(SCRATCH_NAME.fullmatch, names))

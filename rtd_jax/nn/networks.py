@@ -7,6 +7,7 @@ Each takes `tokens`, [B, T], and these optional arguments:
 - `dropout_key`: one PRNG key, or one for each row. Without it, dropout is off.
 """
 
+from collections.abc import Callable
 from typing import Self
 
 import flax.linen as nn
@@ -26,16 +27,18 @@ from rtd_jax.specs import NetworkSpec, PairSpec, pair_spec
 
 def gather(x: Array, positions: Array) -> Array:
     """Picks from each row: [B, T, ...] and [B, K] -> [B, K, ...]."""
-    return x[jnp.arange(len(x))[:, None], positions]
+    return jnp.asarray(x)[jnp.arange(len(x))[:, None], positions]
 
 
 class _Network(nn.Module):
     spec: NetworkSpec
     compute: Compute = Compute()
-    shared: Embeddings | None = None
+    # A function, so that it keeps its owner alive: Flax would take a module whose owner has been
+    # collected, as in `model.bind(variables).generator`, for one of this network's own.
+    shared: Callable[[], Embeddings] | None = None
 
     def setup(self) -> None:
-        self.embeddings = self.shared or Embeddings(self.spec)
+        self.embeddings = self.shared() if self.shared else Embeddings(self.spec)
         self.encoder = Encoder(self.spec, self.compute)
 
     def encode(
@@ -146,9 +149,13 @@ class RTD(nn.Module):
 
     def setup(self) -> None:
         self.embeddings = Embeddings(self.spec.discriminator)
-        shared = self.embeddings if self.spec.shared_embeddings else None
+
+        def embeddings() -> Embeddings:
+            return self.embeddings
+
+        shared = embeddings if self.spec.shared_embeddings else None
         self.generator = Generator(self.spec.generator, self.compute, shared)
-        self.discriminator = Discriminator(self.spec.discriminator, self.compute, self.embeddings)
+        self.discriminator = Discriminator(self.spec.discriminator, self.compute, embeddings)
 
     def __call__(self, tokens: Array) -> tuple[Array, Array]:
         """Both networks' logits for the same tokens. This is what `init` runs."""

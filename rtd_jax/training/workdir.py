@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from rtd_jax.errors import UserError
 from rtd_jax.recipes import flatten
-from rtd_jax.specs import NetworkSpec
+from rtd_jax.specs import NetworkSpec, PairSpec
 from rtd_jax.storage import Folder
 
 FORMAT = 1
@@ -24,6 +24,11 @@ class Record:
     networks: dict[str, NetworkSpec]  # "generator" and "discriminator", or "model"
     inputs: dict[str, str]  # fingerprints of what the run learns from, which a resume must match
     notes: dict[str, Any] = field(default_factory=dict)  # whatever else its workflow wants kept
+
+    @property
+    def pair(self) -> PairSpec:
+        """The networks of a pre-training run."""
+        return PairSpec(**self.networks, shared_embeddings=self.notes["shared_embeddings"])
 
 
 def is_workdir(folder: Folder) -> bool:

@@ -44,7 +44,7 @@ def open_run(location: Location, kind: str, config: RunConfig) -> Iterator["Run"
 
         earlier = None
         if hosts.on_primary(take):
-            _require_shared(folder)
+            _require_shared(folder, "config.json")
             earlier = workdir.read_record(folder)
             if earlier.kind != kind:
                 raise UserError(f"{folder} holds a {earlier.kind} run. Choose another --workdir.")
@@ -75,7 +75,7 @@ class Run:
         checkpoints = Checkpoints(self.folder / "checkpoints", job.config.checkpoint)
         step = hosts.on_primary(lambda: checkpoints.latest_sound(tidy=True))
         hosts.on_primary(lambda: self._describe(record, tokenizer))
-        _require_shared(self.folder)
+        self.require_shared("config.json")
 
         trainer, primary = job.trainer, hosts.is_primary()
         with trainer.explaining_memory(), ExitStack() as stack:
@@ -93,6 +93,10 @@ class Run:
             loop = Loop(job, checkpoints, metrics, progress, profile, self.check_lock)
             state, heldout = loop.run(state)
         return state, without_nan(heldout)
+
+    def require_shared(self, name: str) -> None:
+        """Checks that every host sees a file that the primary one has written."""
+        _require_shared(self.folder, name)
 
     def _describe(self, record: Record, tokenizer: Tokenizer) -> None:
         """Writes the record, and the tokenizer unless a checkpoint already relies on it."""
@@ -115,8 +119,8 @@ class Run:
             )
 
 
-def _require_shared(folder: Folder) -> None:
-    if not hosts.on_all(workdir.is_workdir(folder)):
+def _require_shared(folder: Folder, name: str) -> None:
+    if not hosts.on_all(folder.has(name)):
         raise UserError(
             f"Not every host can see {folder}. With several hosts, the workdir must be on a "
             "shared file system or in an object store such as gs://."

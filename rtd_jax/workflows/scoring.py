@@ -7,7 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from rtd_jax.config import ReadConfig
 from rtd_jax.data.pieces import Piece
+from rtd_jax.data.reading import ReadLog, read_lines
 from rtd_jax.errors import UserError
 from rtd_jax.workflows.forward import Forward
 from rtd_jax.workflows.loading import Stored
@@ -62,6 +64,13 @@ def score(stored: Stored, texts: Iterable[str]) -> Iterator[Score]:
         for text, (ids, offsets, _), stretches in zip(some, encoded, parts, strict=True):
             logits = np.concatenate(stretches, dtype=np.float64)[1:-1]
             yield Score(text, [tokenizer.token(id) for id in ids], offsets, logits)
+
+
+def read_texts(source: str, config: ReadConfig) -> Iterator[str]:
+    """Every line of a file, blank ones too, so that results line up with it."""
+    log = ReadLog()
+    yield from (line for _, line in read_lines(source, config, log))
+    log.report()
 
 
 def embed(stored: Stored, texts: Sequence[str]) -> np.ndarray:

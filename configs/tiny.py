@@ -1,0 +1,26 @@
+"""An encoder that learns in minutes on a laptop. `docs/benchmarks.md` has its time and result.
+
+rtd pretrain --config tiny --data TEXT --workdir runs/tiny
+
+The paper's recipe learns almost nothing in that time. This one has modern blocks, Muon, a light
+discriminator weight and the correction loss. That says nothing about long runs.
+"""
+
+from ml_collections import ConfigDict
+
+from rtd_jax.recipes import defaults
+
+
+def get_config() -> ConfigDict:
+    config = defaults()
+    config.tokenizer.vocab_size = 4096
+    config.model.update(architecture="modern", layers=3, width=128, heads=4, dropout=0.0)
+    config.model.feed_forward_width = 256
+    config.generator.layers = 1
+    config.objective.update(discriminator_weight=5.0, correction_weight=1.0)
+    config.optimizer.update(name="muon", learning_rate=4e-3, warmup_steps=100, beta2=0.98)
+    config.train.update(steps=2000, batch_size=32, sequence_length=64)
+    config.evaluation.update(every_steps=500, rows=512)
+    config.checkpoint.every_steps = 500
+    config.log.every_steps = 50
+    return config

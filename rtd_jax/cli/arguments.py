@@ -1,0 +1,172 @@
+"""The commands and their flags."""
+
+import argparse
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any, NoReturn, get_args
+
+from rtd_jax.cli import commands
+from rtd_jax.config import DataConfig, Format, Separator, TokenizerConfig, TokenizerKind
+
+_MODEL = "a workdir, a Hugging Face folder or a hub name"
+_SOURCE = "a file, folder, glob, - for standard input, or tfds:NAME[:SPLIT]"
+
+
+class _Parser(argparse.ArgumentParser):
+    _intermixing = False
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Lets flags stand between a command's positional arguments: `MODEL --json TEXT`."""
+        if self.get_default("run") is None or self._intermixing:
+            return super().parse_known_args(args, namespace)
+        self._intermixing = True  # older Pythons call this method again from the one below
+        try:
+            return self.parse_known_intermixed_args(args, namespace)
+        finally:
+            self._intermixing = False
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"Error: {message}. See `{self.prog} --help`.\n")
+
+
+def parser() -> argparse.ArgumentParser:
+    program = _Parser(
+        prog="rtd", description="Replaced Token Detection pre-training.", allow_abbrev=False
+    )
+    program.add_argument("--version", action=_Version, nargs=0, help="print the version")
+    subparsers = program.add_subparsers(metavar="COMMAND", required=True)
+
+    def command(run: Callable[[argparse.Namespace], None]) -> Any:
+        summary = run.__doc__
+        sub = subparsers.add_parser(
+            run.__name__, help=summary, description=summary, allow_abbrev=False
+        )
+        sub.set_defaults(run=run)
+        sub.add_argument("--json", action="store_true", help="print the result as JSON")
+        return sub
+
+    sub = command(commands.demo)
+    sub.add_argument("--workdir", default="runs/demo", metavar="DIR", help="default: %(default)s")
+
+    sub = command(commands.tokenizer)
+    sub.add_argument("sources", nargs="+", metavar="SOURCE", help=_SOURCE)
+    sub.add_argument("--out", required=True, metavar="DIR")
+    size = TokenizerConfig.vocab_size
+    sub.add_argument(
+        "--vocab-size", type=_count, default=size, metavar="N", help=f"default: {size}"
+    )
+    sub.add_argument("--lowercase", action="store_true", help="fold case; accents stay")
+    sub.add_argument("--kind", choices=get_args(TokenizerKind), default=TokenizerConfig.kind)
+    _add_documents(sub)
+
+    sub = command(commands.prepare)
+    sub.add_argument("sources", nargs="+", metavar="SOURCE", help=_SOURCE)
+    sub.add_argument("--out", required=True, metavar="DIR")
+    sub.add_argument("--tokenizer", metavar="PATH_OR_HUB_NAME", help="default: train a new one")
+    sub.add_argument("--deduplicate", action="store_true", help="drop exact duplicates")
+    share = f"the share of documents to hold out (default: {DataConfig.heldout_share})"
+    sub.add_argument("--heldout-share", type=float, metavar="SHARE", help=share)
+    _add_documents(sub)
+
+    sub = command(commands.pretrain)
+    _add_recipe(sub)
+    _add_data(sub)
+    sub.add_argument("--workdir", required=True, metavar="DIR", help="the same command resumes")
+    sub.add_argument("--init", metavar="MODEL", help=f"continue from {_MODEL}")
+    sub.add_argument("--init-generator", metavar="MODEL", help="the generator to go with --init")
+
+    sub = command(commands.evaluate)
+    sub.add_argument("model", metavar="MODEL", help=_MODEL)
+    _add_data(sub)
+    _add_documents(sub)
+
+    sub = command(commands.trace)
+    sub.add_argument("model", nargs="?", metavar="MODEL", help=_MODEL)
+    sub.add_argument("text", nargs="?", metavar="TEXT")
+    sub.add_argument("--example", action="store_true", help="trace the handbook's worked example")
+    sub.add_argument("--seed", type=_whole, default=0, help="another seed masks other tokens")
+
+    sub = command(commands.score)
+    _add_texts(sub, "a file with one text on each line, or - for standard input")
+
+    sub = command(commands.finetune)
+    sub.add_argument("model", metavar="MODEL", help=_MODEL)
+    tasks = "classification, regression, tagging, qa, or a GLUE name such as sst2"
+    sub.add_argument("--task", required=True, help=tasks)
+    sub.add_argument("--train", required=True, metavar="FILE")
+    sub.add_argument("--validation", required=True, nargs="+", action="extend", metavar="FILE")
+    sub.add_argument("--test", nargs="+", action="extend", metavar="FILE", help="files to predict")
+    sub.add_argument("--workdir", required=True, metavar="DIR", help="the same command resumes")
+    _add_settings(sub)
+
+    sub = command(commands.predict)
+    _add_texts(sub, "a file with one input on each line or in each record, or - for standard input")
+    sub.add_argument("--pair", metavar="TEXT", help="the second text, or the question's context")
+
+    sub = command(commands.export)
+    sub.add_argument("model", metavar="MODEL", help=_MODEL)
+    sub.add_argument("--out", required=True, metavar="DIR")
+    sub.add_argument("--network", choices=("discriminator", "generator"), default="discriminator")
+
+    sub = command(commands.benchmark)
+    _add_recipe(sub)
+    sub.add_argument("--steps", type=_count, default=10, metavar="N", help="how many to time")
+    return program
+
+
+def _add_recipe(sub: argparse.ArgumentParser) -> None:
+    recipes = "smoke, tiny, handbook, small, base, large or a .py file; then :cpu, :gpu or :tpu"
+    sub.add_argument("--config", required=True, metavar="RECIPE[:HARDWARE]", help=recipes)
+    _add_settings(sub)
+
+
+def _add_settings(sub: argparse.ArgumentParser) -> None:
+    about = "change a setting, as in --set train.batch_size=64"
+    sub.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=about)
+
+
+def _add_texts(sub: argparse.ArgumentParser, about_file: str) -> None:
+    sub.add_argument("model", metavar="MODEL", help=_MODEL)
+    sub.add_argument("text", nargs="?", metavar="TEXT")
+    sub.add_argument("--input", metavar="FILE", help=about_file)
+    _add_reading(sub)
+
+
+def _add_data(sub: argparse.ArgumentParser) -> None:
+    about = f"prepared corpora, or {_SOURCE}"
+    sub.add_argument(
+        "--data", required=True, nargs="+", action="extend", metavar="CORPUS_OR_SOURCE", help=about
+    )
+
+
+def _add_reading(sub: argparse.ArgumentParser) -> Any:
+    group = sub.add_argument_group(
+        "reading", "All are detected. A message asks when one is needed."
+    )
+    group.add_argument("--format", choices=get_args(Format))
+    group.add_argument("--encoding", metavar="NAME", help="such as utf-8 or cp1254")
+    group.add_argument("--delimiter", metavar="CHARACTER", help="between the cells of a table")
+    group.add_argument("--tfds-dir", metavar="DIR", help="where TFDS data sets are prepared")
+    return group
+
+
+def _add_documents(sub: argparse.ArgumentParser) -> None:
+    group = _add_reading(sub)
+    group.add_argument("--text-field", metavar="NAME", help="the column or field with the text")
+    group.add_argument("--documents", choices=get_args(Separator), help="what separates them")
+
+
+def _whole(text: str, least: int = 0) -> int:
+    if not text.isdecimal() or not least <= int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
+    return int(text)
+
+
+def _count(text: str) -> int:
+    return _whole(text, 1)
+
+
+class _Version(argparse.Action):
+    def __call__(self, program: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(version("rtd-jax"))
+        program.exit()

@@ -1,0 +1,163 @@
+"""Arguments in, results out. Workflows are imported late, so that `--help` does not load JAX."""
+
+import json
+from argparse import Namespace
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from ml_collections import ConfigDict
+from rich.console import RenderableType
+
+from rtd_jax import recipes
+from rtd_jax.config import DataConfig, FinetuneConfig, PretrainConfig, ReadConfig
+from rtd_jax.errors import UserError
+from rtd_jax.views.curves import curves
+from rtd_jax.views.figures import figures
+from rtd_jax.views.terminal import messages, results
+
+
+def demo(arguments: Namespace) -> None:
+    """Pre-train for a few minutes on Python's own documentation."""
+    from rtd_jax.workflows.demo import demo
+
+    result = demo(arguments.workdir)
+    (messages if arguments.json else results).print(curves(result.metrics), result.trace)
+    if arguments.json:
+        _show(arguments, result.figures)
+
+
+def tokenizer(arguments: Namespace) -> None:
+    """Train a tokenizer."""
+    from rtd_jax.workflows.corpora import train_tokenizer
+
+    chosen = _given(arguments, "vocab_size", "lowercase", "kind")
+    _show(
+        arguments, train_tokenizer(arguments.sources, arguments.out, **chosen, **_data(arguments))
+    )
+
+
+def prepare(arguments: Namespace) -> None:
+    """Tokenize text into a corpus that many runs can use."""
+    from rtd_jax.workflows.corpora import prepare
+
+    options = _data(arguments) | {"tokenizer": arguments.tokenizer}
+    _show(arguments, prepare(arguments.sources, arguments.out, **options))
+
+
+def pretrain(arguments: Namespace) -> None:
+    """Pre-train an encoder, or resume doing so."""
+    config = _recipe(arguments)
+    from rtd_jax.workflows.pretraining import pretrain
+
+    given = _given(arguments, "data", "workdir", "init", "init_generator")
+    _show(arguments, pretrain(config, **given))
+
+
+def evaluate(arguments: Namespace) -> None:
+    """Measure a pre-trained model on text."""
+    from rtd_jax.workflows.evaluating import evaluate
+
+    _show(arguments, evaluate(arguments.model, arguments.data, **_data(arguments)))
+
+
+def trace(arguments: Namespace) -> None:
+    """Follow a sentence through the seven steps of the method."""
+    given = [each for each in (arguments.model, arguments.text) if each is not None]
+    if len(given) != (0 if arguments.example else 2):
+        raise UserError("Give a MODEL and a TEXT, or else --example alone.")
+    from rtd_jax.workflows.loading import load_model
+    from rtd_jax.workflows.tracing import trace, trace_example
+
+    result = trace(load_model(given[0]), given[1], arguments.seed) if given else trace_example()
+    _show(arguments, result.to_json(), result)
+
+
+def score(arguments: Namespace) -> None:
+    """Show which words of a text look replaced, and how plausible it is."""
+    _require_text_or_file(arguments)
+    from rtd_jax.views.score import show_score
+    from rtd_jax.workflows.loading import load_model
+    from rtd_jax.workflows.scoring import read_texts, score
+
+    texts = (
+        read_texts(arguments.input, _reading(arguments)) if arguments.input else [arguments.text]
+    )
+    for each in score(load_model(arguments.model), texts):
+        view = show_score(each.text, each.offsets, each.replaced_probability, each.score)
+        _show(arguments, each.to_json(), view)
+
+
+def finetune(arguments: Namespace) -> None:
+    """Train a model on a labelled task, or resume doing so."""
+    settings = recipes.parse_assignments(arguments.set, FinetuneConfig)
+    from rtd_jax.workflows.finetuning import finetune
+
+    given = _given(arguments, "task", "train", "validation", "test", "workdir")
+    _show(arguments, finetune(arguments.model, settings=settings, **given))
+
+
+def predict(arguments: Namespace) -> None:
+    """Run a fine-tuned model."""
+    _require_text_or_file(arguments)
+    if arguments.input and arguments.pair is not None:
+        raise UserError("--pair goes with TEXT. In a file, put a tab between the two texts.")
+    from rtd_jax.workflows.loading import load_model
+    from rtd_jax.workflows.predicting import predict, read_inputs
+
+    stored = load_model(arguments.model)
+    inputs: Any = [arguments.text if arguments.pair is None else (arguments.text, arguments.pair)]
+    if arguments.input:
+        inputs = read_inputs(stored, arguments.input, _reading(arguments))
+    for prediction in predict(stored, inputs):
+        _show(arguments, prediction)
+
+
+def export(arguments: Namespace) -> None:
+    """Write a model as a folder that transformers loads."""
+    from rtd_jax.workflows.exporting import export
+    from rtd_jax.workflows.loading import load_model
+
+    _show(arguments, export(load_model(arguments.model), arguments.out, arguments.network))
+
+
+def benchmark(arguments: Namespace) -> None:
+    """Measure the speed and memory of a recipe's training step."""
+    config = _recipe(arguments)
+    from rtd_jax.workflows.benchmarking import benchmark
+
+    _show(arguments, benchmark(config, arguments.steps))
+
+
+def _recipe(arguments: Namespace) -> ConfigDict:
+    config = recipes.freeze(recipes.get_config(arguments.config), PretrainConfig)
+    changes = recipes.parse_assignments(arguments.set, PretrainConfig)
+    return recipes.thaw(recipes.update(config, changes))
+
+
+def _given(arguments: Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in names}
+
+
+def _require_text_or_file(arguments: Namespace) -> None:
+    if (arguments.text is None) == (not arguments.input):
+        raise UserError("Give either a TEXT or --input FILE.")
+
+
+def _reading(arguments: Namespace) -> ReadConfig:
+    return recipes.update(ReadConfig(), _data(arguments))
+
+
+def _data(arguments: Namespace) -> dict[str, Any]:
+    """The flags that stand for `data.*` settings, where they were given."""
+    values = {field.name: getattr(arguments, field.name, None) for field in fields(DataConfig)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _show(
+    arguments: Namespace, result: Mapping[str, Any], view: RenderableType | None = None
+) -> None:
+    if arguments.json:
+        print(json.dumps(result), flush=True)
+    else:
+        results.print(view or figures(result))

@@ -1,0 +1,37 @@
+"""Signs, in a run's training figures, that one of the two networks is not learning."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+COLLAPSED = (
+    "the discriminator has collapsed: it calls every token original, and its loss is no better "
+    "than the constant guess. Try a lower optimizer.learning_rate or a smaller generator."
+)
+STALLED = (
+    "the generator has stalled: it is rarely right and its loss has stopped falling, so its samples "
+    "teach little. Try another optimizer.learning_rate or a lower objective.discriminator_weight."
+)
+
+
+def diagnose(lines: Sequence[Mapping[str, Any]], warmup_steps: int) -> list[str]:
+    """Judges the last quarter of the run so far, once the warm-up is long past."""
+    now = lines[-1]["step"]
+    if now < max(3 * warmup_steps, 500):
+        return []
+    lines = [line for line in lines if line.get("generator_loss") is not None]
+    recent = [line for line in lines if line["step"] > 0.75 * now]
+    before = [line for line in lines if 0.5 * now < line["step"] <= 0.75 * now]
+    if not recent:
+        return []
+
+    def average(name: str, among: Sequence[Mapping[str, Any]] = recent) -> float:
+        return fmean(line[name] for line in among)
+
+    guessing = average("discriminator_loss") > 0.99 * average("constant_guess_loss")
+    level = bool(before) and average("generator_loss") > 0.997 * average("generator_loss", before)
+    signs = {
+        COLLAPSED: guessing and average("recall") < 0.001,
+        STALLED: level and average("generator_accuracy") < 0.1,
+    }
+    return [warning for warning, seen in signs.items() if seen]

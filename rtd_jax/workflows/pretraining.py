@@ -1,0 +1,187 @@
+"""Pre-training: text in, a workdir with a trained encoder out."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+from ml_collections import ConfigDict
+
+from rtd_jax.batch import Params, Vocabulary
+from rtd_jax.config import PretrainConfig
+from rtd_jax.data.corpus import Corpus
+from rtd_jax.data.order import TrainingBatches
+from rtd_jax.data.packing import Rows
+from rtd_jax.data.tokenizer import Tokenizer
+from rtd_jax.errors import UserError
+from rtd_jax.nn.layers import Compute
+from rtd_jax.nn.networks import RTD
+from rtd_jax.objectives.health import diagnose
+from rtd_jax.objectives.rtd import ReplacedTokenDetection
+from rtd_jax.recipes import freeze, get_config
+from rtd_jax.specs import PairSpec, pair_spec
+from rtd_jax.storage import Location
+from rtd_jax.training import hosts
+from rtd_jax.training.checkpoints import Checkpoints
+from rtd_jax.training.loop import Job
+from rtd_jax.training.optimizer import warmup_steps
+from rtd_jax.training.parallel import Layout
+from rtd_jax.training.trainer import Trainer, rows_per_device
+from rtd_jax.training.workdir import Record
+from rtd_jax.workflows import corpora
+from rtd_jax.workflows.corpora import Sources
+from rtd_jax.workflows.evaluating import heldout_evaluation
+from rtd_jax.workflows.hardware import find_platform, with_hardware
+from rtd_jax.workflows.initialising import starting_point
+from rtd_jax.workflows.loading import load_model
+from rtd_jax.workflows.running import Run, open_run
+
+log = logging.getLogger(__name__)
+
+
+class Start(NamedTuple):
+    """The model that a run continues from."""
+
+    name: str
+    pair: PairSpec
+    tokenizer: Tokenizer
+    params: Params | None  # None once the run has a checkpoint of its own
+    fingerprint: str
+
+
+def pretrain(
+    config: ConfigDict | str,
+    *,
+    data: Sources,
+    workdir: Location,
+    init: Location | None = None,
+    init_generator: Location | None = None,
+) -> dict[str, Any]:
+    """Pre-trains in `workdir`, or resumes the run there. Gives the figures on held-out text.
+
+    `config` is a recipe's name or comes from `get_config`. `data` names text or prepared corpora.
+    `init` is a model to continue from, and `init_generator` a generator to go with it.
+
+    >>> pretrain("smoke", data=text_file, workdir=tmp_path / "run")["step"]
+    20
+    """
+    recipe = freeze(get_config(config) if isinstance(config, str) else config, PretrainConfig)
+    names = corpora.as_list(data)
+    if init_generator and not init:
+        raise UserError("--init-generator needs --init, which names the discriminator.")
+    find_platform(recipe.hardware.platform)
+    rows_per_device(recipe.train.batch_size, jax.device_count())
+    if not init:  # before any slow work; the size of the vocabulary does not matter yet
+        require_positions(pair_spec(recipe, 1), recipe.train.sequence_length)
+
+    with open_run(workdir, "pretrain", recipe) as run:
+        start = _start(run, recipe, init, init_generator)
+        if start:
+            require_positions(start.pair, recipe.train.sequence_length)
+        texts = _corpora(run, recipe, names, start)
+        tokenizer = texts[0].tokenizer
+        pair = start.pair if start else pair_spec(recipe, tokenizer.vocabulary.size)
+        record = Record(
+            "pretrain",
+            asdict(recipe),
+            {"generator": pair.generator, "discriminator": pair.discriminator},
+            inputs={
+                "tokenizer": tokenizer.fingerprint,
+                "corpus": ", ".join(text.train.fingerprint for text in texts),
+                "init": start.fingerprint if start else "none",
+            },
+            notes={"shared_embeddings": pair.shared_embeddings, "init": start and start.name},
+        )
+        job = _job(recipe, pair, texts)
+        return run.train(job, record, tokenizer, lambda: start.params if start else None)[1]
+
+
+def make_trainer(recipe: PretrainConfig, pair: PairSpec, vocabulary: Vocabulary) -> Trainer:
+    """The step that `pretrain` runs, on this machine's devices."""
+    hardware = with_hardware(recipe, pair.discriminator, recipe.train.sequence_length).hardware
+    model = RTD(pair, Compute.of(hardware))
+    return Trainer(
+        ReplacedTokenDetection(model, recipe.objective, vocabulary),
+        recipe.optimizer,
+        Layout(recipe.parallel.mode),
+        steps=recipe.train.steps,
+        rows=recipe.train.batch_size,
+        microbatch_size=hardware.microbatch_size,
+    )
+
+
+def require_positions(pair: PairSpec, length: int) -> None:
+    if length > pair.max_positions:
+        network = "model" if length > pair.discriminator.max_positions else "generator"
+        raise UserError(
+            f"train.sequence_length is {length}, but there are only {pair.max_positions} "
+            f"positions. Lower it or, when training from scratch, raise {network}.max_positions."
+        )
+
+
+def _start(
+    run: Run, recipe: PretrainConfig, init: Location | None, generator: Location | None
+) -> Start | None:
+    if init:
+        model = load_model(init)
+        pair, params = starting_point(recipe, model, load_model(generator) if generator else None)
+        weights = hashlib.sha256()
+        for leaf in jax.tree.leaves(params):
+            weights.update(leaf.tobytes())
+        return Start(model.name, pair, model.tokenizer, params, weights.hexdigest()[:32])
+    earlier = run.earlier
+    if earlier and earlier.notes["init"] and Checkpoints(run.folder / "checkpoints").steps():
+        # The run needs that model no more, so it resumes even if the model is gone.
+        tokenizer = corpora.load_tokenizer(str(run.folder))
+        return Start(earlier.notes["init"], earlier.pair, tokenizer, None, earlier.inputs["init"])
+    return None
+
+
+def _corpora(
+    run: Run, recipe: PretrainConfig, names: list[str], start: Start | None
+) -> list[Corpus]:
+    tokenizer = start.tokenizer if start else None
+    if texts := corpora.open_corpora(names):
+        owner = start.name if start else names[0]
+        corpora.require_tokenizer(texts, names, tokenizer or texts[0].tokenizer, owner)
+        return texts
+
+    def prepare() -> None:
+        kept = run.earlier and run.folder.has("tokenizer/tokenizer_config.json")
+        known = tokenizer or (corpora.load_tokenizer(str(run.folder)) if kept else None)
+        corpora.prepare_for_run(names, run.folder, recipe, known, started=bool(run.earlier))
+
+    hosts.on_primary(prepare)
+    run.require_shared("corpus/corpus.json")
+    texts = [Corpus.open(run.folder / "corpus")]
+    if start:
+        corpora.require_tokenizer(texts, [f"{run.folder}/corpus"], start.tokenizer, start.name)
+    return texts
+
+
+def _job(recipe: PretrainConfig, pair: PairSpec, texts: Sequence[Corpus]) -> Job:
+    train, vocabulary = recipe.train, texts[0].tokenizer.vocabulary
+    rows = [Rows(text.train, train.sequence_length, vocabulary) for text in texts]
+    batches = TrainingBatches(rows, recipe.data.weights, train.batch_size, recipe.seed)
+    trainer = make_trainer(recipe, pair, vocabulary)
+
+    weights = sum(leaf.size for leaf in jax.tree.leaves(trainer.shapes.params))
+    passes = " and ".join(f"{count:,.2f}" for count in batches.passes(train.steps))
+    log.info(
+        f"Training {weights:,} parameters on {trainer.layout.devices} "
+        f"{jax.default_backend().upper()} device(s): {train.steps:,} steps of {train.batch_size} "
+        f"rows of {train.sequence_length} tokens, which is {passes} passes over the text."
+    )
+    return Job(
+        trainer,
+        recipe,
+        batches.batch,
+        heldout_evaluation(trainer, texts, train.sequence_length, recipe.evaluation.rows),
+        evaluate_every=recipe.evaluation.every_steps,
+        max_skipped_steps=train.max_skipped_steps,
+        tokens_per_step=train.batch_size * train.sequence_length,
+        diagnose=partial(diagnose, warmup_steps=warmup_steps(recipe.optimizer, train.steps)),
+    )

@@ -1,0 +1,113 @@
+"""Following one sentence through the seven steps of the objective that trains."""
+
+import itertools
+import unicodedata
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rtd_jax.batch import Batch, Params
+from rtd_jax.errors import UserError
+from rtd_jax.objectives.corruption import label_replacements
+from rtd_jax.objectives.losses import binary_cross_entropy, rtd_loss
+from rtd_jax.views.trace import Trace
+from rtd_jax.workflows.loading import Stored
+from rtd_jax.workflows.pairs import stored_pair
+
+_CANDIDATES = 4
+
+
+def trace(stored: Stored, text: str, seed: int = 0) -> Trace:
+    objective, params, _ = stored_pair(stored)
+    tokenizer, config = stored.tokenizer, objective.config
+    [ids] = tokenizer.encode([unicodedata.normalize("NFC", text)])
+    tokens, types = tokenizer.frame(ids)
+    if np.isin(ids, tokenizer.vocabulary.special_ids).all():
+        raise UserError(f"There is nothing to mask in {text!r}: the model knows no token in it.")
+    if len(tokens) > (limit := objective.model.spec.max_positions):
+        raise UserError(
+            f"The text has {len(tokens)} tokens, and the model {limit} positions. Trace a "
+            "shorter text. `rtd score` takes any length."
+        )
+    batch = Batch(tokens[None], np.ones_like(tokens)[None], types[None])
+
+    @jax.jit
+    def run(params: Params, keys: jax.Array) -> Any:
+        _, sums, steps = objective(params, batch, keys, objective.count(batch, keys), train=False)
+        top = jax.lax.top_k(jax.nn.softmax(steps.guesses.logits()), _CANDIDATES)
+        return sums, jax.tree.map(lambda x: x[0], (steps._replace(guesses=None), top))
+
+    for attempt in itertools.count():  # a coin may select nothing, which would show nothing
+        keys = jax.random.fold_in(jax.random.key(seed), attempt)[None]
+        sums, (steps, (probabilities, candidates)) = jax.device_get(run(params, keys))
+        if sums["selected"]:
+            break
+
+    def spelt(ids: np.ndarray) -> list[str]:
+        return [tokenizer.token(each) for each in ids]
+
+    slots = np.argsort(steps.masked.positions[steps.masked.used])
+    losses = objective.summarize({name: float(value) for name, value in sums.items()})
+    return Trace(
+        tokens=spelt(tokens),
+        selected_positions=steps.masked.positions[slots].tolist(),
+        masked_tokens=spelt(steps.masked.tokens),
+        candidates=[spelt(row) for row in candidates[slots]],
+        candidate_probabilities=probabilities[slots].tolist(),
+        generator_losses=steps.generator_losses[slots].tolist(),
+        corrupted_tokens=spelt(steps.corrupted),
+        labels=(~steps.replaced).astype(int).tolist(),
+        original_probabilities=jax.nn.sigmoid(-steps.logits).tolist(),
+        discriminator_losses=steps.discriminator_losses.tolist(),
+        reduction=config.reduction,
+        generator_loss=losses["generator_loss"],
+        discriminator_loss=losses["discriminator_loss"],
+        discriminator_weight=config.discriminator_weight,
+        correction_loss=losses.get("correction_loss", 0.0),
+        correction_weight=config.correction_weight,
+        loss=losses["loss"],
+    )
+
+
+def trace_example() -> Trace:
+    """The Language AI Handbook's worked example: its probabilities, through our loss functions."""
+    tokens = ["The", "scientist", "discovered", "a", "cure"]
+    guesses = {"researcher": 0.31, "doctor": 0.22, "scientist": 0.18, "professor": 0.14}
+    is_original = np.array([[0.92, 0.34, 0.88, 0.95, 0.91]])
+    position, sample, weight = 1, "researcher", 50.0
+
+    corrupted = [sample if index == position else token for index, token in enumerate(tokens)]
+    replaced = label_replacements(np.array([tokens]), np.array([corrupted]))
+    generator_logits = jnp.asarray(np.log([[[*guesses.values(), 1 - sum(guesses.values())]]]))
+    logits = jnp.asarray(np.log((1 - is_original) / is_original))
+    losses = rtd_loss(
+        generator_logits,
+        jnp.array([[list(guesses).index(tokens[position])]]),
+        jnp.array([[True]]),
+        logits,
+        replaced,
+        jnp.ones_like(replaced),
+        discriminator_weight=weight,
+        reduction="sum",
+    )
+    return Trace(
+        tokens=tokens,
+        selected_positions=[position],
+        masked_tokens=["[MASK]" if i == position else token for i, token in enumerate(tokens)],
+        candidates=[list(guesses)],
+        candidate_probabilities=[list(guesses.values())],
+        generator_losses=[float(losses.generator)],
+        corrupted_tokens=corrupted,
+        labels=(~replaced[0]).astype(int).tolist(),
+        original_probabilities=is_original[0].tolist(),
+        discriminator_losses=binary_cross_entropy(logits, replaced)[0].tolist(),
+        reduction="sum",
+        generator_loss=float(losses.generator),
+        discriminator_loss=float(losses.discriminator),
+        discriminator_weight=weight,
+        correction_loss=0.0,
+        correction_weight=0.0,
+        loss=float(losses.total),
+    )
