@@ -1,6 +1,7 @@
 """Small transformers models to compare with. Their weights are large, so that faults show."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -9,6 +10,8 @@ import transformers
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from rtd_jax.nn.networks import build
+from rtd_jax.training.workdir import Record
+from rtd_jax.workflows.loading import StoredRun
 
 LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZöŞı"
 # No special token has the id that BERT gives it.
@@ -109,3 +112,10 @@ def random_params(spec, seed=0):
 
 def assert_same(tree, other):
     jax.tree.map(functools.partial(np.testing.assert_array_equal, strict=True), tree, other)
+
+
+def as_run(stored, kind="pretrain", metrics=(), sequence_length=POSITIONS, params=None, **notes):
+    """The model as if it had been loaded from a workdir."""
+    config = {"train": {"sequence_length": sequence_length}, "data": notes.pop("data", {})}
+    run = StoredRun(None, Record(kind, config, {}, {}, notes), 7, list(metrics), params or {})
+    return replace(stored, run=run)

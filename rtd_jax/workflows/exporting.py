@@ -72,7 +72,7 @@ def _provenance(stored: Stored) -> Provenance | None:
         return None
     run = stored.run
     heldout = [line for line in run.metrics if line.get("split") == "heldout"]
-    base = run.record.notes.get("base_model")
+    base = run.record.notes.get("base_model") or run.record.notes.get("init")
     return Provenance(
         kind=run.record.kind,
         step=run.step,
