@@ -28,7 +28,7 @@ def byte_blocks(file: File) -> Iterator[bytes]:
             if magic.startswith(b"\x1f\x8b"):
                 yield from _blocks(gzip.GzipFile(fileobj=stream, mode="rb"))
             elif magic.startswith(b"\xfd7zXZ\x00"):
-                yield from _blocks(lzma.LZMAFile(stream))
+                yield from _blocks(lzma.LZMAFile(stream))  # noqa: SIM115 (`stream` is closed)
             elif _BZIP2.match(magic):
                 yield from _blocks(bz2.BZ2File(stream))
             elif _ZSTD.match(magic):

@@ -23,15 +23,12 @@ _MARKS = {  # UTF-32's mark starts with UTF-16's, so it comes first
 _CONTROL = re.compile(r"[\x01-\x08\x0e-\x19\x1c-\x1f]")
 # Windows-1252 accepts almost any bytes. These are the traces of other encodings read as it:
 # UTF-8's accents and quotes, words with no ASCII letter, and symbols or capitals inside a word.
-_NOT_WESTERN = re.compile(r"Ã[¡-¿]|â€|[À-ÿ]{5}|[a-z][ŠŽŸŒƒ†‡ˆ‰‚„¹³±¶¼¾¿][a-z]|[¡-ÿ]{8}")
+_NOT_WESTERN = re.compile(r"Ã[¡-¿]|â€|[À-ÿ]{5}|[A-Za-z][ŠŽŸŒƒ†‡ˆ‰‚„¹³±¶¼¾¿][a-z]|[¡-ÿ]{8}")
 
 
 def nfc(text: str) -> str:
     """The text with its accents composed."""
-    if text.isascii():
-        return text
-    # One combining mark sends a whole string down the slow path, so lines go one at a time.
-    return "\n".join([unicodedata.normalize("NFC", line) for line in text.split("\n")])
+    return unicodedata.normalize("NFC", text)
 
 
 def is_binary(head: bytes, config: ReadConfig) -> bool:

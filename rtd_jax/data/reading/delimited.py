@@ -118,7 +118,7 @@ class _Sheet:
                 raise UserError(
                     f"{origin}: the table has {width} columns, but this row has {len(cells)}. "
                     f"Fill in a missing cell, quote one that holds {self.layout.delimiter!r} or a "
-                    f"line break, or name another delimiter with {option('delimiter', 'CHARACTER')}."
+                    f"line break, or set the delimiter with {option('delimiter', 'CHARACTER')}."
                 )
 
 

@@ -127,10 +127,11 @@ def _text_field(table: Table, config: DataConfig) -> str:
             f"{table.origin}: it is not clear which of {table.listing()} holds the text. "
             f"Name it with {option('text_field', 'NAME')}."
         )
-    if not could_be_name(obvious[0]):
+    if not named and (not could_be_name(obvious[0]) or any(map(str.isdigit, table.columns))):
         raise UserError(
-            f"{table.origin} looks like text, not like a header. Add a header row that names the "
-            f"column 'text', or read whole lines with {option('format', 'text')}."
+            f"{table.origin} looks like data, not like a header. Add a header row that names the "
+            f"column 'text', or read whole lines with {option('format', 'text')}. "
+            f"If it is a header, name the column with {option('text_field', 'NAME')}."
         )
     return obvious[0]
 
@@ -144,8 +145,6 @@ def _as_text(value: Any, origin: Origin, field: str) -> str | None:
         return value
     if isinstance(value, float) and value != value:  # pandas writes a missing text as NaN
         return None
-    if isinstance(value, list) and all(isinstance(line, str) for line in value):
-        return "\n".join(value)
     if isinstance(value, bytes):  # Parquet's writers do not all mark strings as such
         try:
             return value.decode()

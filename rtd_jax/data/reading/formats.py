@@ -36,13 +36,19 @@ def with_formats(
             log.use(file.name, format=kind)
             yield file, kind
         elif file.named:
-            raise UserError(
-                f"{file.name} is a binary file. Unpack an archive, and save a workbook or a "
-                "document as CSV or plain text. If it is text in an unusual encoding, name that "
-                f"with {option('encoding', 'NAME')}."
-            )
+            raise _binary(file)
         else:
             log.skip("binary file", Origin(file.name, 0))
+
+
+def _binary(file: File) -> UserError:
+    before, zero, _ = compression.first_bytes(file).partition(b"\0")
+    line = before.count(b"\n") + 1
+    return UserError(
+        f"{file.name} looks binary{f': line {line} has a zero byte' if zero else ''}. Unpack an "
+        "archive, and save a workbook or a document as CSV or plain text. If it is text, remove "
+        f"its control characters or name its encoding with {option('encoding', 'NAME')}."
+    )
 
 
 def _detect(file: File, config: ReadConfig) -> Format | None:

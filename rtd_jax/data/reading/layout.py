@@ -49,7 +49,9 @@ def find_layout(
     fits = {d: max(_fits(lines, start, d, width), default=None) for d in delimiters}
     ranked = sorted(filter(None, fits.values()), reverse=True)
     if not ranked:
-        return Layout(delimiters if chosen else usual if width else NO_DELIMITER, start)
+        delimiter = delimiters if chosen else usual if width else NO_DELIMITER
+        rows = [] if width else _rows(lines, start, delimiter, quoted=True)
+        return Layout(delimiter, _header(rows).line if rows else start)
     tied = [fit.layout for fit in ranked if fit[:2] == ranked[0][:2]]
     if len(tied) > 1 and tied[-1].delimiter != "\t":  # tabs are never there by chance
         raise UserError(
@@ -109,9 +111,10 @@ def _header(rows: list[_Row]) -> _Row:
     if _has_known_name(first):
         return first
     # A title can be as wide as the data, and data with unquoted commas wider than its header.
+    sparse = len(first.cells) == 1 or "" in first.cells[1:]
     for above, row in zip([None, *top], top, strict=False):
         set_apart = above is not None and row.line > above.line + 1
-        if _has_known_name(row) and (row.line < first.line or set_apart):
+        if _has_known_name(row) and (row.line < first.line or set_apart or sparse):
             return row
     mostly_even = 2 * sum(row.width >= len(first.cells) for row in rows) > len(rows)
     return first if mostly_even and all(map(could_be_name, first.cells)) else rows[0]

@@ -5,8 +5,6 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from rtd_jax.data.reading.decoding import nfc
-
 LONGEST = 2**14
 
 _UP_TO_LAST_GAP = re.compile(r".*\S(?=[ \t\n])", re.DOTALL)
@@ -24,10 +22,10 @@ Fragment = tuple[str, bool]
 
 
 def cut_passages(fragments: Iterable[Fragment]) -> Iterator[Passage]:
-    """Strips, composes (NFC) and cuts each document, and drops those that are empty."""
+    """Strips, tidies and cuts each document, and drops those that are empty."""
     held = ""
     for fragment, last in fragments:
-        text = nfc(held + fragment if held else fragment.lstrip())
+        text = _tidy(held + fragment if held else fragment.lstrip())
         if last:
             text = text.rstrip()
         # The next fragment may open with an accent for this one's last letter, so cuts stay back.
@@ -41,6 +39,11 @@ def cut_passages(fragments: Iterable[Fragment]) -> Iterator[Passage]:
         if last and held:
             yield Passage(held, True)
             held = ""
+
+
+def _tidy(text: str) -> str:
+    """Removes what people cannot see, and so save in many ways: decomposed accents, end spaces."""
+    return "\n".join([unicodedata.normalize("NFC", line.rstrip()) for line in text.split("\n")])
 
 
 def _cut(text: str, start: int) -> int:

@@ -107,7 +107,8 @@ def _values(file: File, kind: Format, config: ReadConfig, log: ReadLog) -> Value
 
 def _table_of_values(name: str, values: Callable[[ReadLog], Values], log: ReadLog) -> Table:
     """Objects need not all have the same keys, so the columns are those of the first hundred."""
-    origins, columns = [], {}
+    origins = []
+    columns: dict[str, str] = {}  # by folded name
     for origin, fields in islice(_objects(values(ReadLog()), ReadLog()), 100):
         origins.append(origin)
         own = {fold(key): nfc(key).strip() for key in fields}

@@ -4,6 +4,7 @@ Only `builder_from_directory` is called, on a local folder: looking a data set u
 reach the network, and `data_source` refuses TFRecord files and loads Parquet whole.
 """
 
+import logging
 import os
 import re
 import shlex
@@ -12,8 +13,6 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from rtd_jax.config import ReadConfig
 from rtd_jax.data.reading.files import File
@@ -65,6 +64,7 @@ class Split:
             yield origin, example
 
     def _records(self, shard: Shard) -> Iterator[bytes]:
+        records: Iterator[bytes]
         match self.info.file_format.value if self.info.file_format else "tfrecord":
             case "tfrecord":
                 from rtd_jax.data.reading.tfrecord import tfrecords
@@ -74,7 +74,7 @@ class Split:
                 rows = (row["data"] for row in parquet_rows(shard.file))
                 records = islice(rows, shard.start, shard.stop)
             case "array_record":
-                records = islice(self._array_records(shard), None)
+                records = self._array_records(shard)
             case other:
                 raise UserError(
                     f"{self.source} is stored as {other}, which needs TensorFlow. "
@@ -88,7 +88,10 @@ class Split:
             raise _damaged(shard.file, f"it lacks {missing:,} of its records")
 
     def _array_records(self, shard: Shard) -> Iterator[bytes]:
-        from array_record.python.array_record_module import ArrayRecordReader
+        try:
+            from array_record.python.array_record_module import ArrayRecordReader
+        except ImportError:  # TFDS installs it on Linux alone
+            raise UserError(f"{self.source} needs a package: pip install array-record") from None
 
         shard.file.open().close()  # a missing file gets the usual message
         reader = ArrayRecordReader(str(self.folder.pull(PurePosixPath(shard.file.name).name)))
@@ -117,10 +120,12 @@ def open_split(source: str, config: ReadConfig) -> Split:
     try:
         instructions = info.splits[split].file_instructions
     except (KeyError, ValueError, AssertionError):
+        instructions = []
+    if not any(part.take for part in instructions):
         raise UserError(
             f"tfds:{parts['name']} has no split {split!r}, or it is empty. Its splits are "
-            f"{', '.join(names)}. Name one, or a slice, as in tfds:{parts['name']}:{names[0]}[:10%]."
-        ) from None
+            f"{', '.join(names)}. Name one or a slice, as in tfds:{parts['name']}:{names[0]}[:10%]."
+        )
     shards = []
     for part in instructions:
         name = PurePosixPath(part.filename).name
@@ -160,23 +165,27 @@ def _find_prepared(name: str, version: str | None, config: ReadConfig) -> Folder
 
 
 def _read_info(folder: Folder) -> Any:
-    import tensorflow_datasets as tfds  # here, since it takes seconds
-
     for name in folder.files():
         if name.endswith((".json", ".txt")):  # the description, features and label names
             folder.pull(name)
+    # TFDS gives a root logger without handlers one of its own, which would echo our messages.
+    logging.root.addHandler(placeholder := logging.NullHandler())
     try:
+        import tensorflow_datasets as tfds  # here, since it takes seconds
+
         return tfds.builder_from_directory(folder.path).info
     except Exception as error:  # TFDS has no error class of its own
         raise UserError(
             f"{folder} is not a data set that can be read ({error}). Prepare it again."
         ) from None
+    finally:
+        logging.root.removeHandler(placeholder)
 
 
 def _plain(value: Any, feature: Any) -> Any:
     if isinstance(value, dict):
         return {name: _plain(item, feature[name]) for name, item in value.items()}
-    if isinstance(value, np.ndarray | np.generic):
+    if hasattr(value, "tolist"):  # one of NumPy's arrays or scalars
         value = value.tolist()
     if isinstance(value, list):
         return [_plain(item, feature) for item in value]

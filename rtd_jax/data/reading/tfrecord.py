@@ -1,6 +1,6 @@
 """Reads TFRecord files without TensorFlow.
 
-Each record is its length (8 bytes), the length's checksum (4), its data and the data's checksum (4).
+A record is a length of 8 bytes and then that much data, each followed by a checksum of 4 bytes.
 """
 
 import struct
