@@ -111,6 +111,10 @@ def parser() -> argparse.ArgumentParser:
     sub = command(commands.benchmark)
     _add_recipe(sub)
     sub.add_argument("--steps", type=_count, default=10, metavar="N", help="how many to time")
+
+    sub = command(commands.report)
+    sub.add_argument("workdirs", nargs="+", metavar="WORKDIR", help="several are overlaid")
+    sub.add_argument("--out", required=True, metavar="FILE.html", help="may be an earlier report")
     return program
 
 

@@ -129,6 +129,13 @@ def benchmark(arguments: Namespace) -> None:
     _show(arguments, benchmark(config, arguments.steps))
 
 
+def report(arguments: Namespace) -> None:
+    """Write an HTML page that shows one run, or compares several."""
+    from rtd_jax.workflows.reporting import report
+
+    _show(arguments, report(arguments.workdirs, arguments.out))
+
+
 def _recipe(arguments: Namespace) -> ConfigDict:
     config = recipes.freeze(recipes.get_config(arguments.config), PretrainConfig)
     changes = recipes.parse_assignments(arguments.set, PretrainConfig)

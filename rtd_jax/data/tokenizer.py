@@ -90,6 +90,13 @@ class Tokenizer:
     def token(self, id: int) -> str:
         return self._backend.id_to_token(int(id)) or ""
 
+    def decode(self, ids: Ids) -> str:
+        """The text of tokens from the middle of a text: a word begins with its space."""
+        # A decoder treats its first token differently, so another token goes first.
+        first = self.vocabulary.cls_id
+        text = self._backend.decode([first, *map(int, ids)], skip_special_tokens=False)
+        return text.removeprefix(self._backend.decode([first], skip_special_tokens=False))
+
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """The ids of each text, on every core. No special token is added or recognised."""
         encodings = self._literal.encode_batch_fast(list(texts), add_special_tokens=False)

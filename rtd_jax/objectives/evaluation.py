@@ -15,6 +15,10 @@ from rtd_jax.training.step import row_keys
 _SEED = 0  # fixed, so that figures compare across steps and runs
 _SWAP_RATE = 0.1
 _POOL_ROWS = 4096
+_WATCHED_ROWS = 6
+
+# Is given a few rows' tokens and segments, then what the discriminator read, and its logits.
+Watcher = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], None]
 
 
 def auc(scores: np.ndarray, labels: np.ndarray) -> float:
@@ -48,18 +52,23 @@ class Evaluation:
         some = take(np.linspace(0, count - 1, min(count, _POOL_ROWS)).astype(int))
         self._pool = some.tokens[self._is_text(some)]
 
-    def __call__(self, params: Params) -> dict[str, Any]:
+    def __call__(self, params: Params, watch: Watcher | None = None) -> dict[str, Any]:
         sums: Counter[str] = Counter()
-        columns = []
+        columns, examples = [], []
+        watched = np.linspace(0, self.count, _WATCHED_ROWS, endpoint=False).astype(int)
         own = self.layout.own_rows(self.rows)
         for first in range(0, self.count, self.rows):
             numbers = np.arange(first, first + self.rows, dtype=np.int32)
             batch = self.take(numbers)
             swapped, text = self._swap(batch, numbers), self._is_text(batch)
             inputs = jax.tree.map(lambda x: x[own], (batch, swapped, numbers))
-            part, *arrays = jax.device_get(self._forward(params, inputs))
+            part, shown, *arrays = jax.device_get(self._forward(params, inputs))
             sums.update({name: float(value) for name, value in part.items()})
             columns.append([x[text] for x in (*arrays, swapped != batch.tokens)])
+            chosen = np.isin(numbers, watched)
+            examples.append([x[chosen] for x in (batch.tokens, batch.segments, shown, arrays[0])])
+        if watch:
+            watch(*map(np.concatenate, zip(*examples, strict=True)))
         logits, replaced, swap_logits, swaps = map(np.concatenate, zip(*columns, strict=True))
         return self.objective.summarize(sums) | {
             "discriminator_auc": auc(logits, replaced),
@@ -72,7 +81,8 @@ class Evaluation:
         counts = self.objective.count(batch, keys)
         _, sums, steps = self.objective(params, batch, keys, counts, train=False)
         discriminator = self.objective.model.bind({"params": params}).discriminator
-        return sums, steps.logits, steps.replaced, discriminator(swapped, batch.segments)
+        swap_logits = discriminator(swapped, batch.segments)
+        return sums, steps.corrupted, steps.logits, steps.replaced, swap_logits
 
     def _is_text(self, batch: Batch) -> np.ndarray:
         return (batch.segments > 0) & ~np.isin(batch.tokens, self.objective.vocabulary.special_ids)

@@ -10,7 +10,14 @@ from rtd_jax.storage import Folder
 
 FORMAT = 1
 _RECORD = "config.json"
-_WRITTEN = ("metrics.jsonl", "report.html", "checkpoints/", "tensorboard/", "tokenizer/")
+_WRITTEN = (
+    "metrics.jsonl",
+    "sentences.json",
+    "report.html",
+    "checkpoints/",
+    "tensorboard/",
+    "tokenizer/",
+)
 # These settings change how a run is carried out, not what it learns.
 _FREE = ("hardware.", "parallel.", "checkpoint.", "log.", "evaluation.", "profile.", "train.max_")
 

@@ -23,7 +23,7 @@ from rtd_jax.objectives.health import diagnose
 from rtd_jax.objectives.rtd import ReplacedTokenDetection
 from rtd_jax.recipes import freeze, get_config
 from rtd_jax.specs import PairSpec, pair_spec
-from rtd_jax.storage import Location
+from rtd_jax.storage import Folder, Location
 from rtd_jax.training import hosts
 from rtd_jax.training.checkpoints import Checkpoints
 from rtd_jax.training.loop import Job
@@ -38,6 +38,7 @@ from rtd_jax.workflows.hardware import find_platform, with_hardware
 from rtd_jax.workflows.initialising import starting_point
 from rtd_jax.workflows.loading import load_model
 from rtd_jax.workflows.running import Run, open_run
+from rtd_jax.workflows.sentences import keep_sentences
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +96,7 @@ def pretrain(
             },
             notes={"shared_embeddings": pair.shared_embeddings, "init": start and start.name},
         )
-        job = _job(recipe, pair, texts)
+        job = _job(recipe, pair, texts, run.folder)
         return run.train(job, record, tokenizer, lambda: start.params if start else None)[1]
 
 
@@ -162,7 +163,7 @@ def _corpora(
     return texts
 
 
-def _job(recipe: PretrainConfig, pair: PairSpec, texts: Sequence[Corpus]) -> Job:
+def _job(recipe: PretrainConfig, pair: PairSpec, texts: Sequence[Corpus], folder: Folder) -> Job:
     train, vocabulary = recipe.train, texts[0].tokenizer.vocabulary
     rows = [Rows(text.train, train.sequence_length, vocabulary) for text in texts]
     batches = TrainingBatches(rows, recipe.data.weights, train.batch_size, recipe.seed)
@@ -175,11 +176,13 @@ def _job(recipe: PretrainConfig, pair: PairSpec, texts: Sequence[Corpus]) -> Job
         f"{jax.default_backend().upper()} device(s): {train.steps:,} steps of {train.batch_size} "
         f"rows of {train.sequence_length} tokens, which is {passes} passes over the text."
     )
+    evaluation = heldout_evaluation(trainer, texts, train.sequence_length, recipe.evaluation.rows)
+    keep = partial(keep_sentences, folder, texts[0].tokenizer) if hosts.is_primary() else None
     return Job(
         trainer,
         recipe,
         batches.batch,
-        heldout_evaluation(trainer, texts, train.sequence_length, recipe.evaluation.rows),
+        partial(evaluation, watch=keep),
         evaluate_every=recipe.evaluation.every_steps,
         max_skipped_steps=train.max_skipped_steps,
         tokens_per_step=train.batch_size * train.sequence_length,

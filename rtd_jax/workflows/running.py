@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 
 from rtd_jax.batch import Params
@@ -22,6 +22,7 @@ from rtd_jax.training.step import State
 from rtd_jax.training.workdir import Record
 from rtd_jax.views.progress import TrainingProgress
 from rtd_jax.workflows.hardware import find_platform
+from rtd_jax.workflows.reporting import leaving_report
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +79,8 @@ class Run:
         self.require_shared("config.json")
 
         trainer, primary = job.trainer, hosts.is_primary()
-        with trainer.explaining_memory(), ExitStack() as stack:
+        reporting = leaving_report(self.folder) if primary else nullcontext()
+        with reporting, trainer.explaining_memory(), ExitStack() as stack:
             if step is None:
                 state = trainer.init(job.config.seed, start())
             else:
@@ -115,7 +117,7 @@ class Run:
             old, new = (learning_rate(job.config.optimizer, n, step) for n in (planned, steps))
             log.warning(
                 f"train.steps grew from {planned} to {steps}, which stretches the schedule: the "
-                f"learning rate goes from {old:.3g} to {new:.3g} now, and reaches 0 at step {steps}."
+                f"learning rate goes from {old:.3g} to {new:.3g} now, and ends at step {steps}."
             )
 
 

@@ -1,0 +1,40 @@
+"""What the report knows of a run."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+Point = tuple[int, float | None]  # a step and its figure, which is None if it was not finite
+
+
+class Token(NamedTuple):
+    """A token as the discriminator saw it. Byte-level ones that share a character count as one."""
+
+    text: str  # with the space before it, if there is one
+    probability: float | None  # of being replaced
+    original: str | None  # None unless it was replaced
+
+
+@dataclass(frozen=True)
+class RunView:
+    name: str
+    facts: Sequence[str]  # a few words each, on what was trained and how far
+    finished: bool
+    lines: Sequence[Mapping[str, Any]]  # of metrics.jsonl
+    settings: Mapping[str, Any]  # by dotted key
+    defaults: Mapping[str, Any]
+    warnings: Sequence[str]
+    sentences: Sequence[Sequence[Token]]
+
+    def curve(self, split: str, figure: str) -> list[Point]:
+        """The figure over time. A line that lacks it altogether leaves no gap."""
+        return [
+            (line["step"], finite(line[figure]))
+            for line in self.lines
+            if line.get("split") == split and figure in line
+        ]
+
+
+def finite(value: Any) -> float | None:
+    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None

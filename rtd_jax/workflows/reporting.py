@@ -1,0 +1,138 @@
+"""Writing the report, from a workdir's small files alone: no corpus, checkpoint or JAX."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import PurePosixPath
+from typing import Any
+
+from rtd_jax.config import PretrainConfig
+from rtd_jax.errors import UserError
+from rtd_jax.recipes import flatten
+from rtd_jax.storage import Folder, Location
+from rtd_jax.tasks.catalog import default_config
+from rtd_jax.training.metrics import Line, read_metrics
+from rtd_jax.training.workdir import Record, is_workdir, read_record
+from rtd_jax.views.report import OPENING, page
+from rtd_jax.views.report_run import RunView, finite
+from rtd_jax.workflows.sentences import read_sentences
+
+log = logging.getLogger(__name__)
+
+_NAME = "report.html"
+# Losses are on one scale only between runs that agree in these.
+_SCALES = ("inputs.tokenizer", "inputs.corpus", "inputs.validation", "objective.reduction")
+
+
+def report(workdirs: Sequence[Location], out: Location) -> dict[str, Any]:
+    """Writes one page on these runs. It replaces an earlier report, and no other file."""
+    place, name = _destination(os.fspath(out))
+    folders = {_address(folder): folder for folder in map(Folder, workdirs)}
+    runs = list(map(_read_run, folders.values(), _names(list(folders))))
+    cautions = []
+    if unlike := [key for key in _SCALES if len({str(run.settings.get(key)) for run in runs}) > 1]:
+        cautions.append(f"The runs differ in {', '.join(unlike)}, so their losses do not compare.")
+    try:
+        place.write(name, page(runs, cautions))
+    except OSError as error:
+        raise UserError(f"Cannot write {out}: {error}. Choose another --out.") from None
+    return {"report": os.fspath(out), "runs": [run.name for run in runs]}
+
+
+@contextmanager
+def leaving_report(folder: Folder) -> Iterator[None]:
+    """Writes the workdir's own report however the block ends, and does not change how it ends."""
+    ending = []
+    try:
+        yield
+    except BaseException as error:
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        ending.append(f"The run ended early. {cause}")
+        raise
+    finally:
+        try:
+            run = _read_run(folder, _address(folder).name)
+            folder.write(_NAME, page([replace(run, warnings=[*ending, *run.warnings])]))
+        except Exception as error:
+            log.warning(f"Could not write {folder}/{_NAME}: {error}")
+
+
+def _destination(out: str) -> tuple[Folder, str]:
+    parent, name = os.path.split(out)
+    place = Folder(parent or ".")
+    if place.has(name):
+        with place.pull(name).open("rb") as file:
+            if file.read(len(OPENING)) == OPENING.encode():
+                return place, name
+        raise UserError(f"{out} exists and is not a report. Choose another --out, or remove it.")
+    if not name or os.path.lexists(place.path / name):
+        raise UserError(f"{out!r} is not a file. Give --out a name such as report.html.")
+    return place, name
+
+
+def _address(folder: Folder) -> PurePosixPath:
+    return PurePosixPath(folder.location if folder.remote else os.path.normpath(folder.path))
+
+
+def _names(addresses: Sequence[PurePosixPath]) -> list[str]:
+    """As few of the folders' last parts as tell them apart. A page that is shared needs no more."""
+    depth = 1
+    while len({address.parts[-depth:] for address in addresses}) < len(addresses):
+        depth += 1
+    return [str(PurePosixPath(*address.parts[-depth:])) for address in addresses]
+
+
+def _read_run(folder: Folder, name: str) -> RunView:
+    if not is_workdir(folder):
+        raise UserError(
+            f"{folder} is not the workdir of a run: it has no config.json written by rtd_jax. "
+            "Name a folder that was given as --workdir."
+        )
+    record = read_record(folder)
+    lines = [line for line in read_metrics(folder) if isinstance(line["step"], int)]
+    warnings = _warnings(lines)
+    try:
+        sentences = read_sentences(folder)
+    except UserError as error:
+        log.warning(problem := f"The report has no held-out text. {error}")
+        sentences, warnings = [], [*warnings, problem]
+    try:
+        facts, finished, defaults = _course(record, lines)
+        start = {key: record.notes[key] for key in ("init", "base_model") if key in record.notes}
+        settings = dict(flatten(record.config | start | {"inputs": record.inputs}))
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{folder}/config.json is damaged: {error!r}.") from None
+    return RunView(name, facts, finished, lines, settings, defaults, warnings, sentences)
+
+
+def _course(record: Record, lines: Sequence[Line]) -> tuple[list[str], bool, dict[str, Any]]:
+    """What was trained and how far, whether that is the end, and the defaults for such a run."""
+    if record.kind == "pretrain":
+        network, defaults = record.networks["discriminator"], asdict(PretrainConfig())
+        work, unit, planned = "pre-training", "steps", record.config["train"]["steps"]
+        done = lines[-1]["step"] if lines else 0
+    else:
+        network, task = record.networks["model"], record.notes["task"]["name"]
+        defaults = asdict(default_config(task, network))
+        work, unit, planned = f"fine-tuning for {task}", "epochs", record.config["train"]["epochs"]
+        done = sum(line.get("split") == "heldout" for line in lines)
+    shape = f"{network.layers} layer{'s' * (network.layers != 1)} of width {network.width}"
+    facts = [work, shape, f"{done:,} of {planned:,} {unit}"]
+    return facts, done >= planned, dict(flatten(defaults))
+
+
+def _warnings(lines: Sequence[Line]) -> list[str]:
+    first_steps: dict[str, int] = {}  # a resumed run repeats its warnings
+    for line in lines:
+        if isinstance(line.get("warnings"), list):
+            for warning in line["warnings"]:
+                first_steps.setdefault(str(warning), line["step"])
+    warnings = [f"At step {step:,}: {warning}" for warning, step in first_steps.items()]
+    if skips := [line for line in lines if finite(line.get("skipped_steps"))]:
+        warnings.append(
+            f"{skips[-1]['skipped_steps']:,} step(s) were skipped, the first by step "
+            f"{skips[0]['step']:,}, because the loss or gradient was not finite."
+        )
+    return warnings
