@@ -204,3 +204,15 @@ def test_a_network_that_is_not_there_is_refused(network, message, tmp_path):
     stored = load_model(save(reference("ElectraForPreTraining"), tmp_path))
     with pytest.raises(UserError, match=message):
         export(stored, tmp_path / "out", network)
+
+
+def test_an_exported_question_answerer_keeps_its_threshold_and_windows(tmp_path):
+    question = [("the chef", "a b c d e f g h " * 12)]
+    answers = []
+    for threshold in (-1e3, 1e3):
+        settings = {"no_answer_threshold": threshold, "window_overlap": 3}
+        stored = fine_tuned(tmp_path / "in", "ElectraForQuestionAnswering", "qa", {}, **settings)
+        export(stored, tmp_path / str(threshold))
+        answers += rtd_jax.load(tmp_path / str(threshold)).predict(question)
+        assert answers[-1:] == Model(stored).predict(question)
+    assert [bool(each["answer"]) for each in answers] == [True, False]

@@ -153,3 +153,4 @@ def test_a_bert_trains_on_a_fresh_schedule_and_exports_as_electra(text_file, tmp
     trained = load_stock(tmp_path / "out").electra.state_dict()
     moves = [(trained[name] - old).abs().max() for name, old in bert.bert.state_dict().items()]
     assert 0 < max(moves) < 1e-3
+    assert "model.width" not in (tmp_path / "out/README.md").read_text()  # the recipe's went unused

@@ -7,7 +7,6 @@ close the fence. None of it reaches the YAML header.
 import json
 from typing import Any, NamedTuple
 
-from rtd_jax.recipes import flatten
 from rtd_jax.specs import NetworkSpec
 
 _SUMMARIES = {
@@ -40,7 +39,7 @@ class Provenance(NamedTuple):
 
     kind: str  # "pretrain" or "finetune"
     step: int
-    recipe: dict[str, Any]
+    recipe: dict[str, Any]  # under dotted keys
     metrics: dict[str, Any]  # the last held-out line, if there is one
     base_model: str | None
 
@@ -69,7 +68,7 @@ def model_card(spec: NetworkSpec, class_name: str, parameters: int, run: Provena
 
 def _training(run: Provenance) -> list[str]:
     method = "Pre-trained by Replaced Token Detection" if run.kind == "pretrain" else "Fine-tuned"
-    recipe = {"base_model": run.base_model} | dict(flatten(run.recipe))
+    recipe = {"base_model": run.base_model} | run.recipe
     recipe = {
         key: value
         for key, value in recipe.items()

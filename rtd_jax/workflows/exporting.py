@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 
 from rtd_jax import hub
 from rtd_jax.errors import UserError, suggest
+from rtd_jax.recipes import flatten
 from rtd_jax.storage import Folder, Location
 from rtd_jax.views.model_card import Provenance, model_card
 from rtd_jax.workflows.loading import Stored
@@ -73,10 +74,17 @@ def _provenance(stored: Stored) -> Provenance | None:
     run = stored.run
     heldout = [line for line in run.metrics if line.get("split") == "heldout"]
     base = run.record.notes.get("base_model") or run.record.notes.get("init")
+    # A tokenizer may have been given, and a base model overrides the recipe's sizes.
+    unused = ("tokenizer.", "model.", "generator.") if base else ("tokenizer.",)
+    recipe = {
+        key: value
+        for key, value in flatten(run.record.config)
+        if key.endswith("dropout") or not key.startswith(unused)
+    }
     return Provenance(
         kind=run.record.kind,
         step=run.step,
-        recipe=run.record.config,
+        recipe=recipe,
         metrics=heldout[-1] if heldout else {},
         base_model=base if base and hub.is_hub_name(base) else None,  # a local path stays private
     )
