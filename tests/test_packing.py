@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from word_corpus import CLS, PAD, SEP, make_corpus
 
@@ -53,11 +53,13 @@ def test_rows_are_windows_with_class_and_separator_around_each_piece(tmp_path):
 
 
 @given(
-    sizes=st.lists(st.integers(1, 40), min_size=1, max_size=20),
+    sizes=st.lists(st.integers(1, 3) | st.integers(1, 40), min_size=1, max_size=20),
     length=st.integers(8, 30),
     shard_values=st.sampled_from([3, 50, 10**6]),
     seed=st.integers(0, 2**31 - 1),
 )
+@example(sizes=[6, 1, 5], length=8, shard_values=50, seed=0)  # boundaries at both ends of a row
+@settings(max_examples=150)
 def test_every_token_appears_once_an_epoch_beside_its_own_document(
     sizes, length, shard_values, seed
 ):

@@ -57,4 +57,5 @@ def _trim(windows: np.ndarray, is_token: np.ndarray) -> np.ndarray:
     for skipped in (1, 2):
         rows = first == skipped
         windows[rows, :-skipped] = windows[rows, skipped:]
+        windows[rows, -skipped:] = 0  # or a sentinel left behind would open a piece
     return np.where(is_token.any(axis=1), stop - first, 0)
