@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from rtd_jax.views.report_curves import FIGURES, curves
-from rtd_jax.views.report_html import Html, run_colour, tag
+from rtd_jax.views.report_html import Html, run_label, tag
 from rtd_jax.views.report_run import RunView, Token, finite
 
 # How a report is known for one of ours, so it must stay the same from version to version.
@@ -55,7 +55,7 @@ def _summary(run: RunView, index: int) -> Html:
     state = tag("span.state", "finished") if run.finished else tag("span.state.open", "unfinished")
     when = f"held out at step {latest['step']:,}" if latest else "not evaluated yet"
     about = tag("p.note", " · ".join([*run.facts, when]))
-    heading = tag("header", _name(run, index), state, about)
+    heading = tag("header", run_label(run.name, index), state, about)
     return tag("div.summary", heading, tag("dl", *tiles))
 
 
@@ -66,7 +66,7 @@ def _tile(title: str, value: str, note: str) -> Html:
 def _warnings(runs: Sequence[RunView], cautions: Sequence[str]) -> str:
     items = [tag("li", caution) for caution in cautions]
     for index, run in enumerate(runs):
-        owner = [_name(run, index), " "] if len(runs) > 1 else []
+        owner = [run_label(run.name, index), " "] if len(runs) > 1 else []
         items += [tag("li", *owner, warning) for warning in run.warnings]
     return tag("section.warnings", tag("h2", "Warnings"), tag("ul", *items)) if items else ""
 
@@ -75,7 +75,7 @@ def _sentences(runs: Sequence[RunView]) -> str:
     cards = [
         tag(
             "div.card.sentences",
-            _name(run, index) if len(runs) > 1 else "",
+            run_label(run.name, index) if len(runs) > 1 else "",
             *(tag("p", *map(_token, sentence), dir="auto") for sentence in run.sentences),
         )
         for index, run in enumerate(runs)
@@ -84,26 +84,26 @@ def _sentences(runs: Sequence[RunView]) -> str:
     key = tag(
         "p.note",
         tag("span", "looks original ", tag("i.ramp"), " looks replaced"),
-        tag("span", *_replaced(tag("span.token", "truly replaced"), "original")),
+        tag("span", _replaced(tag("span.token", "truly replaced"), "original")),
     )
     heading = tag("header", tag("h2", "Held-out text at the latest evaluation"), key)
-    return tag("section", heading, tag("div.columns", *cards)) if cards else ""
+    return tag("section", heading, *cards) if cards else ""
 
 
 def _token(token: Token) -> Html:
     text = token.text.removeprefix(" ") or " "
     shade = f"--p:{token.probability or 0:.2f}"
     shown = tag("span.token", text, style=shade, title=f"P(replaced) {_spelt(token.probability)}")
-    parts = [shown] if token.original is None else _replaced(shown, token.original.strip())
-    return tag("span", token.text.removesuffix(text), *parts)
+    marked = shown if token.original is None else _replaced(shown, token.original.strip())
+    return tag("span", token.text.removesuffix(text), marked)
 
 
-def _replaced(shown: Html, original: str) -> list[Html]:
-    return [tag("ins", shown), tag("del", original)]
+def _replaced(shown: Html, original: str) -> Html:
+    return tag("ruby", tag("ins", shown), tag("rt", original))
 
 
 def _settings(runs: Sequence[RunView]) -> Html:
-    names: list[str] = [_name(run, index) for index, run in enumerate(runs)]
+    names: list[str] = [run_label(run.name, index) for index, run in enumerate(runs)]
     columns = [run.settings for run in runs]
     keys = list(dict.fromkeys(key for column in columns for key in column))
     everything = tag("details", tag("summary", "All settings"), _table(names, columns, keys))
@@ -132,10 +132,6 @@ def _setting(settings: Mapping[str, Any], key: str) -> str:
     if isinstance(value, str) and value.strip():
         return value
     return json.dumps(value, ensure_ascii=False)
-
-
-def _name(run: RunView, index: int) -> Html:
-    return tag("b.name", tag("bdi", run.name), style=run_colour(index))
 
 
 def _spelt(value: Any) -> str:

@@ -37,7 +37,7 @@ class Axis:
             return cls(ticks, ticks[0], ticks[-1], log=True)
         if math.isclose(low, high, rel_tol=1e-3):  # or rounding errors would look like a trend
             low, high = low - abs(low) / 10, high + (abs(high) / 10 or 1)
-        gap = _round_gap((high - low) / 5)
+        gap = _round_gap((high - low) / 6)
         first, last = math.floor(round(low / gap, 6)), math.ceil(round(high / gap, 6))
         return cls([gap * count for count in range(first, last + 1)], gap * first, gap * last)
 

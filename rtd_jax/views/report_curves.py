@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rtd_jax.views.report_chart import Axis, Series, chart
-from rtd_jax.views.report_html import Html, tag
+from rtd_jax.views.report_html import Html, run_label, tag
 from rtd_jax.views.report_run import RunView
 
 
@@ -16,7 +16,7 @@ class Figure(NamedTuple):
 
 FIGURES = {
     "random_swap_auc": Figure("Random-swap AUC", "0.5 is chance", (0.5, 1)),
-    "discriminator_loss": Figure("Discriminator loss", "below the dashes is learning"),
+    "discriminator_loss": Figure("Discriminator loss", "and the constant guess"),
     "generator_loss": Figure("Generator loss"),
     "discriminator_auc": Figure("Discriminator AUC", "on the generator's samples", (0.5, 1)),
     "share_replaced": Figure("Share replaced", "of all tokens", (0,)),
@@ -35,14 +35,15 @@ _STYLES = {"heldout": "held out", "train": "training", "guess": "constant guess"
 
 
 def curves(runs: Sequence[RunView]) -> Html:
-    last = max((line["step"] for run in runs for line in run.lines), default=0)
+    ends = [max((line["step"] for line in run.lines), default=0) for run in runs]
     series = {name: _series(runs, name) for name in FIGURES}
-    cards = [_card(FIGURES[name], some, max(last, 1)) for name, some in series.items() if some]
+    cards = [_card(FIGURES[name], some, ends) for name, some in series.items() if some]
     if not cards:
         return tag("section", tag("h2", "Curves"), tag("p.note", "No figure has been logged yet."))
     used = {each.style for some in series.values() for each in some}
     keys = [tag(f"span.key.{style}", label) for style, label in _STYLES.items() if style in used]
-    heading = tag("header", tag("h2", "Curves by step"), tag("p.note", *keys))
+    names = [run_label(run.name, index) for index, run in enumerate(runs) if len(runs) > 1]
+    heading = tag("header", tag("h2", "Curves by step"), tag("p.note", *names, *keys))
     return tag("section", heading, tag("div.charts", *cards))
 
 
@@ -59,10 +60,12 @@ def _series(runs: Sequence[RunView], name: str) -> list[Series]:
     return [each for each in series if any(value is not None for _, value in each.points)]
 
 
-def _card(figure: Figure, series: Sequence[Series], last_step: int) -> Html:
+def _card(figure: Figure, series: Sequence[Series], ends: Sequence[int]) -> Html:
+    """`ends` has each run's last step. Runs that lack the figure do not widen its chart."""
+    steps = Axis.of_steps(max(1, *(ends[each.run] for each in series)))
     values = [value for each in series for _, value in each.points if value is not None]
     values += figure.includes
     axis = Axis.around(min(values), max(values))
     note = ", ".join(filter(None, [figure.note, "log scale" if axis.log else ""]))
     caption = tag("figcaption", tag("b", figure.title), " ", tag("span.note", note))
-    return tag("figure.card", caption, chart(figure.title, series, Axis.of_steps(last_step), axis))
+    return tag("figure.card", caption, chart(figure.title, series, steps, axis))

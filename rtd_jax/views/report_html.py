@@ -26,5 +26,9 @@ def run_colour(index: int) -> str:
     return f"--hue:{(258 + 137.5 * index) % 360:.0f}"
 
 
+def run_label(name: str, index: int) -> Html:
+    return tag("b.name", tag("bdi", name), style=run_colour(index))
+
+
 def _escaped(text: str) -> str:
     return html.escape(plain(text))

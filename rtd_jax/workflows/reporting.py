@@ -33,7 +33,7 @@ def report(workdirs: Sequence[Location], out: Location) -> dict[str, Any]:
     runs = list(map(_read_run, folders.values(), _names(list(folders))))
     cautions = []
     if unlike := [key for key in _SCALES if len({str(run.settings.get(key)) for run in runs}) > 1]:
-        cautions.append(f"The runs differ in {', '.join(unlike)}, so their losses do not compare.")
+        cautions.append(f"These runs' losses do not compare. They differ in {', '.join(unlike)}.")
     try:
         place.write(name, page(runs, cautions))
     except OSError as error:
