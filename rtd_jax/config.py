@@ -41,6 +41,8 @@ class ModelConfig:
     max_positions: Length = 512
     dropout: BelowOne = 0.1
     attention_dropout: BelowOne | None = None  # the same as dropout
+    init_scale: Positive = 0.02
+    local_window: Count = 64
 
 
 @dataclass(frozen=True)

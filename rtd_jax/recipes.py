@@ -179,7 +179,7 @@ def _checked(key: str, value: Any, kind: Any) -> Any:
     if origin is Annotated:
         number, (low, high, expected) = arguments
         real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        in_range = real and math.isfinite(value) and low <= value <= high
+        in_range = real and low <= value <= high and value != math.inf
         if in_range and (number is float or value == int(value)):  # so 1e6 is a count
             return number(value)
     elif isinstance(value, kind):

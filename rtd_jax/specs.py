@@ -39,6 +39,7 @@ class NetworkSpec:
     dropout: float = 0.1
     attention_dropout: float = 0.1
     norm_epsilon: float = 1e-12
+    init_scale: float = 0.02  # the deviation of the normal that fresh weights are cut from
     head: HeadKind = "none"
     labels: tuple[str, ...] = ()  # of a classification or tagging head
 
@@ -62,7 +63,7 @@ class NetworkSpec:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        tuples = {name: tuple(fields[name]) for name in ("labels", "local_layers")}
+        tuples: dict[str, Any] = {name: tuple(fields[name]) for name in ("labels", "local_layers")}
         return cls(**fields | tuples)
 
 
@@ -97,7 +98,9 @@ def pair_spec(config: PretrainConfig, vocab_size: int) -> PairSpec:
             model.dropout if model.attention_dropout is None else model.attention_dropout
         ),
         norm_epsilon=1e-5 if modern else 1e-12,
+        init_scale=model.init_scale,
         head="rtd",
+        local_window=model.local_window,
         local_layers=tuple(layer for layer in range(model.layers) if modern and layer % 3),
     )
     _check(discriminator, "model")

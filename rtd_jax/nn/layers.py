@@ -40,10 +40,15 @@ class Dense(nn.Module):
 
     features: int
     use_bias: bool = True
+    init_scale: float = 0.02
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        kernel = self.param("kernel", initializer, (x.shape[-1], self.features))
+        kernel = self.param(
+            "kernel",
+            nn.initializers.truncated_normal(self.init_scale),
+            (x.shape[-1], self.features),
+        )
         y = x.reshape(-1, x.shape[-1]) @ kernel.astype(x.dtype)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
@@ -51,7 +56,7 @@ class Dense(nn.Module):
 
 
 def dense(spec: NetworkSpec, features: int, name: str) -> Dense:
-    return Dense(features, use_bias=not spec.modern, name=name)
+    return Dense(features, not spec.modern, spec.init_scale, name=name)
 
 
 def norm(spec: NetworkSpec, dtype: Any, name: str) -> nn.LayerNorm:

@@ -1,4 +1,4 @@
-"""Cross-entropies, and the combined RTD loss. All are computed in float32."""
+"""Cross-entropies, and the combined RTD loss. None is computed below float32."""
 
 from typing import Any, NamedTuple
 
@@ -15,9 +15,13 @@ class Losses(NamedTuple):
     discriminator: Array
 
 
+def _widened(logits: Array) -> Array:
+    return jnp.asarray(logits, jnp.promote_types(logits.dtype, jnp.float32))
+
+
 def cross_entropy(logits: Array, targets: Array) -> Array:
     """-log softmax(logits)[target]: [..., V] and [...] -> [...]."""
-    logits = logits.astype(jnp.float32)
+    logits = _widened(logits)
     shifted = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))
     chosen = jnp.take_along_axis(shifted, targets[..., None], axis=-1)[..., 0]
     return jnp.log(jnp.exp(shifted).sum(-1)) - chosen
@@ -25,12 +29,12 @@ def cross_entropy(logits: Array, targets: Array) -> Array:
 
 def binary_cross_entropy(logits: Array, labels: Array) -> Array:
     """-log sigmoid(logit) where the label is true, and -log(1 - sigmoid(logit)) elsewhere."""
-    logits = logits.astype(jnp.float32)
+    logits = _widened(logits)
     return jax.nn.softplus(jnp.where(labels, -logits, logits))
 
 
 def masked_sum(values: Array, mask: Array) -> Array:
-    return jnp.where(mask, values, 0).sum(dtype=jnp.float32)
+    return jnp.where(mask, values, 0).sum()
 
 
 def mean(total: Scalar, count: Scalar) -> Scalar:

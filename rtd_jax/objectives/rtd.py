@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -124,6 +125,7 @@ class ReplacedTokenDetection:
             "recall": ratio("caught", "replaced"),
         }
 
+    @jax.named_scope("masking")
     def _mask(self, batch: Batch, key: Array) -> Masked:
         return mask_tokens(
             key,
@@ -139,6 +141,7 @@ class ReplacedTokenDetection:
     def _usual_slots(self, masked: Masked) -> int:
         return math.ceil(self.config.selection_rate * masked.tokens.shape[1])
 
+    @jax.named_scope("token_loss")
     def _judge(self, guesses: Guesses, originals: Array, masked: Masked) -> tuple[Array, Array]:
         """The loss in each slot, and whether the likeliest token is the original."""
 
@@ -150,6 +153,7 @@ class ReplacedTokenDetection:
         width = self._usual_slots(masked)
         return map_used_slots(judge, masked.used, width, guesses.states, originals)
 
+    @jax.named_scope("sampling")
     def _sample(self, guesses: Guesses, originals: Array, masked: Masked, key: Array) -> Array:
         def sample(states: Array, originals: Array, keys: Array) -> Array:
             return sample_replacements(

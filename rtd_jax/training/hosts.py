@@ -6,6 +6,7 @@ import json
 import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -85,25 +86,24 @@ def on_primary(job: Callable[[], Any]) -> Any:
     if jax.process_count() == 1:
         return job()
     # A job may take hours, and one collective would time out. So the hosts meet every second.
-    if not is_primary():
-        while not on_all(True):
-            pass
-        return _share({})
-    done = threading.Event()
+    # They do so in this thread: on CPUs, collectives from two threads hang.
+    outcome: Future[Any] = Future()
 
-    def keep_meeting() -> None:
-        while not on_all(done.wait(1)):
-            pass
+    def work() -> None:
+        try:
+            outcome.set_result(job() if is_primary() else None)
+        except BaseException as error:
+            outcome.set_exception(error)
 
-    meetings = threading.Thread(target=keep_meeting, daemon=True)
-    meetings.start()
-    try:
-        outcome = {"result": job()}
-    except (UserError, OSError) as error:
-        outcome = {"error": str(error)}
-    done.set()
-    meetings.join()
-    return _share(outcome)
+    worker = threading.Thread(target=work, daemon=True)
+    worker.start()
+    while True:
+        worker.join(1)
+        if on_all(outcome.done()):
+            break
+    if isinstance(outcome.exception(), UserError | OSError):
+        return _share({"error": str(outcome.exception())})
+    return _share({"result": outcome.result()})
 
 
 def _share(outcome: dict[str, Any]) -> Any:

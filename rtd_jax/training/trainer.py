@@ -42,13 +42,17 @@ class Trainer:
         self.microbatch_size = max(size for size in range(1, limit + 1) if each % size == 0)
         self.objective, self.layout, self.steps, self.rows = objective, layout, steps, rows
         self.function = Step(objective, optimizer, steps, each // self.microbatch_size)
-        self._init = jax.jit(self.function.init)
-        self.shapes: State = self._init.eval_shape(0)
+        self.shapes: State = jax.eval_shape(self.function.init, 0)
+        self._init = jax.jit(
+            self.function.init,
+            out_shardings=layout.shardings(self.shapes),
+            compiler_options={"xla_backend_optimization_level": 0},  # it runs once
+        )
         self._step = layout.compile_step(self.function, self.shapes)
 
     def init(self, seed: int, given: Params | None = None) -> State:
         """A fresh state, made where it is to lie. `given` replaces any of its parameters."""
-        state = jax.jit(self._init, out_shardings=self.layout.shardings(self.shapes))(seed)
+        state = self._init(seed)
         params = flatten_dict(state.params)
         for path, value in flatten_dict(given or {}).items():
             if path not in params or params[path].shape != value.shape:

@@ -48,7 +48,7 @@ class Trace:
 
     def _token_table(self) -> Table:
         table = Table("", "Token", "1 Masked", "3 Sampled", "4 Label", box=SIMPLE_HEAD)
-        table.add_column("5 P(original)", justify="right")
+        table.add_column("5 P(orig.)", justify="right")
         table.add_column("6 Loss", justify="right")
         for index, token in enumerate(self.tokens):
             selected, original = index in self.selected_positions, self.labels[index]

@@ -71,6 +71,7 @@ def trace(stored: Stored, text: str, seed: int = 0) -> Trace:
     )
 
 
+@jax.enable_x64(True)  # float32 would get the total's last digit wrong
 def trace_example() -> Trace:
     """The Language AI Handbook's worked example: its probabilities, through our loss functions."""
     tokens = ["The", "scientist", "discovered", "a", "cure"]
