@@ -158,6 +158,7 @@ install_and_start() {
 # Looking after a run
 
 existed=false  # the VM has been ready at some time, so the flags that create it are sound
+standing=false # the VM was ready, and this script has not deleted it since
 launched=false # this script has begun training at some time, so what runs on the VM is its own
 started=false  # the workers' statuses are those of the present attempt
 crashes=0      # on the present VM
@@ -182,7 +183,7 @@ run() {
   state=$(vm_state) || fail "gcloud cannot list the TPUs in $zone. Its message is above."
   while true; do
     case $state in
-      READY) existed=true && tend_workers ;;
+      READY) existed=true standing=true && tend_workers ;;
       ABSENT | PREEMPTED | TERMINATED) replace_vm "$state" ;;
       STOPPED) fail "$name is stopped. Start it with gcloud, or delete it." ;;
       *) say "Waiting: $name is $state." ;;
@@ -198,10 +199,10 @@ replace_vm() {
     $durable || fail "$name is $1, and its disk holds the workdir. To start afresh, delete it."
     say "$name is $1. Training will resume on a new VM."
     delete_vm || return 0
-  elif $started && ! $spot; then
+  elif $standing && ! $spot; then
     fail "$name has been deleted."
   fi
-  started=false crashes=0
+  standing=false started=false crashes=0
   create_vm || $existed || grep -qi capacity "$scratch/creation" ||
     fail "gcloud cannot create $name. Its message is above."
 }

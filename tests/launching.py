@@ -17,10 +17,10 @@ mkdir -p "$records/$HOSTNAME" && cd "$records/$HOSTNAME"
 start=$(($(ls | wc -l) + 1))
 plan=$(sed -n "${start}p" "../$HOSTNAME.plan" 2>/dev/null)
 trap 'echo "saved on start $start"; exit 143' TERM
-echo "start $start"
 printf '%s\\0' "${RTD_COORDINATOR-}" "${RTD_PROCESS_COUNT-}" "${RTD_PROCESS_ID-}" "${NOTE-}" \\
   "$@" >.noting && mv .noting "$start"
-while [[ $plan == wait* && ! -e ../release ]]; do sleep 0.05; done
+echo "start $start"
+while [[ $plan == wait* && ! -e ../release && ! -e ../release-$HOSTNAME ]]; do sleep 0.05; done
 exit $((${plan#wait} + 0))
 """
 
@@ -63,8 +63,8 @@ class Trainer:
         """One exit status for each start, and then 0. "wait" before one holds it until released."""
         (self.records / f"{host}.plan").write_text("".join(f"{each}\n" for each in endings))
 
-    def release(self):
-        (self.records / "release").touch()
+    def release(self, host=None):
+        (self.records / (f"release-{host}" if host else "release")).touch()
 
     def starts(self, host):
         starts = []

@@ -45,31 +45,32 @@ class Cloud:
 
     def create(self, name):
         for index in range(len(self.read("environments"))):
-            (self.folder / f"worker-{index}").mkdir()
+            (self.folder / f"worker-{index}").mkdir(exist_ok=True)
         self.write("vm", {"name": name, "state": "READY"})
 
     def set_state(self, state):
-        self.write("vm", self.read("vm") | {"state": state})
+        self.write("vm", (vm := self.read("vm")) and vm | {"state": state})
 
-    def signal_trainers(self, number):
+    def kill_trainers(self):
         for pid in self.folder.glob("worker-*/*/runs/.worker-*/pid"):
-            with pid.with_name("lock").open() as lock:
+            with suppress(FileNotFoundError), pid.with_name("lock").open() as lock:
                 try:
                     fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 except BlockingIOError:  # so the process lives, and the number is still its own
                     with suppress(ProcessLookupError):
-                        os.killpg(int(pid.read_text()), number)
+                        os.killpg(int(pid.read_text()), signal.SIGKILL)
                     fcntl.flock(lock, fcntl.LOCK_SH)
 
     def preempt(self):
         self.set_state("PREEMPTED")
-        self.signal_trainers(signal.SIGKILL)
+        self.kill_trainers()
 
     def delete(self):
-        self.write("vm", None)
-        self.signal_trainers(signal.SIGKILL)
+        self.set_state("DELETING")
+        self.kill_trainers()
         for home in self.homes():
             shutil.rmtree(home, ignore_errors=True)
+        self.write("vm", None)
 
     def calls(self, verb):
         path = self.folder / "calls.jsonl"

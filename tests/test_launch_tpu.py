@@ -167,8 +167,10 @@ def test_a_first_creation_waits_for_capacity_but_not_for_a_mistake(launch, cloud
 
 def test_a_crash_of_one_worker_restarts_all_together(launch, trainer):
     trainer.plan("worker-0", "wait")
-    trainer.plan("worker-1", 1)
-    run = launch("run", *SPOT).ends(0, "worker-0: saved on start 1", "broke off")
+    trainer.plan("worker-1", "wait 1")
+    run = launch("run", *SPOT).until_shown("worker-0: start 1")
+    trainer.release("worker-1")
+    run.ends(0, "worker-0: saved on start 1", "broke off")
     assert [len(trainer.starts(host)) for host in HOSTS] == [2, 2]
     assert run.output.count("worker-1: start 1") == 1
 
@@ -180,10 +182,11 @@ def test_crashes_are_not_retried_for_ever(launch, trainer, cloud):
     assert cloud.read("vm") is None
 
 
-def test_a_users_mistake_is_not_retried_even_if_it_crashes_the_others(launch, trainer):
-    trainer.plan("worker-0", 134)
+def test_a_users_mistake_is_not_retried_and_the_other_workers_are_stopped(launch, trainer):
+    trainer.plan("worker-0", "wait")
     trainer.plan("worker-1", 2)
     launch("run", *SPOT).ends(2, "refused")
+    assert "running" not in launch("status").ends(0).output
     assert len(trainer.starts("worker-1")) == 1
 
 
@@ -259,6 +262,7 @@ def test_two_real_workers_resume_on_a_new_vm_after_a_preemption(launch, cloud, t
     shared = {
         "PATH": cloud.path,
         "JAX_PLATFORMS": "cpu",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
         "RTD_CACHE_DIR": str(tmp_path / "cache"),
         "RTD_COORDINATOR": coordinator,
         "RTD_PROCESS_COUNT": "2",
@@ -272,8 +276,8 @@ def test_two_real_workers_resume_on_a_new_vm_after_a_preemption(launch, cloud, t
     )
     workdir = tmp_path / "a run"
     arguments = ["pretrain", "--config=smoke", f"--data={text_file}", f"--workdir={workdir}"]
-    arguments += ["--set=train.steps=200", "--set=checkpoint.every_steps=20"]
-    arguments += ["--set=evaluation.every_steps=200"]
+    # The one evaluation is compiled before the last save, which leaves ample time to preempt.
+    arguments += ["--set=checkpoint.every_steps=5", "--set=evaluation.every_steps=20"]
     flags = [*SPOT, "--mounted-workdir", f"--env=RTD_VENV={tmp_path}/real", "--poll=1", "--delete"]
 
     run = launch("run", *flags, training=arguments)
@@ -282,6 +286,6 @@ def test_two_real_workers_resume_on_a_new_vm_after_a_preemption(launch, cloud, t
     run.ends(0, "resume on a new VM", "Resuming from step")
 
     lines = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
-    assert [line["step"] for line in lines if line["split"] == "train"] == list(range(5, 201, 5))
+    assert [line["step"] for line in lines if line["split"] == "train"] == [5, 10, 15, 20]
     assert len(cloud.calls("create")) == 2
     assert cloud.read("vm") is None
