@@ -33,6 +33,8 @@ def answers(data):
         ("mrqa.jsonl", '{"header": {"dataset": "a"}}\n' + json.dumps(PARAGRAPH)),
         ("bare.jsonl", json.dumps(PARAGRAPH)),
         ("flat.jsonl", json.dumps(FLAT)),
+        ("frame.json", FLAT | {"answers": [{"text": "ROME", "answer_start": 16.0}]}),
+        ("composed.json", FLAT | {"answers": [{"text": "Rome ", "answer_start": "15"}]}),
     ],
 )
 def test_each_format_points_at_the_same_answer(tmp_path, name, content):

@@ -67,6 +67,7 @@ def test_named_columns_make_a_pair_which_can_be_swapped(tmp_path):
         (CLEAN, "text,label\n", r"dev.csv has no examples"),
         ("text,kind\na,b\n", CLEAN, r"train.csv, line 1 has no column 'label'.*data.label_field"),
         ("a,b,label\nx,y,1\n", CLEAN, r"train.csv, line 1 .*data.text_field"),
+        ("sentence2,label\nx,1\n", CLEAN, r"train.csv, line 1 has no column 'sentence1'"),
         (CLEAN + "plot,\n", CLEAN, r"train.csv, line 5 has no label"),
         ("text,label\na,pos\nb,Pos\n", CLEAN, r"Every example in .*train.csv has the label"),
     ],
@@ -75,6 +76,18 @@ def test_a_fault_is_named_with_its_file_and_line(tmp_path, train, validation, me
     files = write(tmp_path, "train.csv", train), write(tmp_path, "dev.csv", validation)
     with pytest.raises(UserError, match=message):
         read("classification", *files)
+
+
+def test_a_label_that_is_nan_counts_as_missing(tmp_path):
+    file = write(tmp_path, "a.jsonl", '{"text": "a", "label": 1}\n{"text": "b", "label": NaN}')
+    with pytest.raises(UserError, match="line 2 has no label"):
+        read("classification", file)
+
+
+def test_a_label_that_occurs_once_in_many_examples_earns_a_warning(tmp_path, caplog):
+    read("classification", write(tmp_path, "a.csv", CLEAN + "a,pos.\n" + "a,neg\n" * 20))
+    assert "only once, first 'pos.' at" in caplog.text
+    assert "a.csv, line 5" in caplog.text
 
 
 def test_values_with_decimal_commas_are_learned_as_standard_scores(tmp_path):

@@ -1,5 +1,7 @@
 """Tasks with one result for a whole text or pair: classification and regression."""
 
+import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Self
@@ -17,6 +19,9 @@ from rtd_jax.tasks.spec import TaskSpec
 from rtd_jax.tasks.tables import read_rows
 from rtd_jax.tasks.task import Case, Outputs, Prediction, Task
 
+logger = logging.getLogger(__name__)
+
+_FEW_EXAMPLES = 20  # among so few, a label that occurs once is no sign of a slip
 _TEXTS_AT_ONCE = 8192  # the tokenizer's own records are far larger than the ids
 
 
@@ -46,6 +51,13 @@ class Classification(Task):
             raise UserError(
                 f"Every example in {file} has the label {labels[0]!r}. Add examples of another, "
                 "or name the right column with --set data.label_field=NAME."
+            )
+        uses = Counter(label_key(example.target) for example in examples)
+        lone = [example for example in examples if uses[label_key(example.target)] == 1]
+        if lone and len(examples) > _FEW_EXAMPLES:
+            logger.warning(
+                "%d label(s) occur only once, first %r at %s. Check the spelling.",
+                *(len(lone), lone[0].target, lone[0].origin),
             )
         return replace(self, labels=labels)
 

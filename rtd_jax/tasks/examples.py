@@ -1,6 +1,7 @@
 """A task's examples as they are read, and their labels, however these are spelled."""
 
 import logging
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -30,7 +31,8 @@ class Answers(NamedTuple):
 
 def spell_label(cell: Any, origin: Origin) -> str:
     """A label as text, from a table's cell or a JSON value."""
-    if cell is None or cell == "":
+    # Data frames write NaN for a missing value.
+    if cell is None or cell == "" or (isinstance(cell, float) and not math.isfinite(cell)):
         raise UserError(f"{origin} has no label. Give it one, or remove it.")
     if isinstance(cell, list | dict):
         raise UserError(f"{origin}: the label is {repr(cell)[:40]}. Give one word or one number.")

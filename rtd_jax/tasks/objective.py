@@ -37,7 +37,9 @@ class TaskObjective:
         return Outcome(mean(total, counts["targets"]), {"loss": total} | self.count(batch, keys))
 
     def init(self, key: Array) -> Params:
-        return dict(self.model.init(key, jnp.zeros((1, 1), int))["params"])
+        """A fresh head on a body of zeros. The body is always loaded, and drawing it is slow."""
+        params = self.model.init(key, jnp.zeros((1, 1), int))["params"]
+        return jax.tree.map(jnp.zeros_like, dict(params)) | {"head": params["head"]}
 
     def count(self, batch: Batch, keys: Array) -> Sums:
         return {"targets": self._counted(batch).sum(dtype=jnp.float32)}

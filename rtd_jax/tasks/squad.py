@@ -1,6 +1,7 @@
 """Reads questions on a context: SQuAD 1.1 and 2.0, MRQA, or one question in each record."""
 
 import json
+import re
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ class _Mention(NamedTuple):
     text: str
     start: int
     stop: int
-    exact: bool = True  # MRQA's spans were found by matching, and may differ in case or marks
+    exact: bool = True  # MRQA's spans were found by matching, and may differ in punctuation
 
 
 def read_questions(
@@ -91,8 +92,11 @@ def _squad_mentions(question: dict[str, Any]) -> Iterator[_Mention]:
     else:
         answers = _field(question, "answers", list)
     for answer in answers:
-        text, start = _field(answer, "text", str), _field(answer, "answer_start", int)
-        yield _Mention(text, start, start + len(text))
+        text = _field(answer, "text", str)
+        # Data frames and spreadsheets turn 34 into 34.0 or "34".
+        if not (start := re.fullmatch(r"(-?\d{1,12})(\.0)?", str(answer.get("answer_start")))):
+            raise _Fault("'answer_start' is missing or is not a whole number. Give the offset.")
+        yield _Mention(text, int(start[1]), int(start[1]) + len(text))
 
 
 def _mrqa_mentions(question: dict[str, Any]) -> Iterator[_Mention]:
@@ -110,10 +114,11 @@ def _span(context: str, mention: _Mention) -> tuple[int, int]:
     if not text.strip():
         raise _Fault("an answer is empty. Give an unanswerable question no answers at all.")
     found = context[start:stop] if start >= 0 else ""
-    if found == text or (not exact and found and _letters(found) == _letters(text)):
+    if found.lower() == text.lower() or (not exact and found and _letters(found) == _letters(text)):
         return len(nfc(context[:start])), len(nfc(context[:stop]))
-    if start >= 0 and nfc(context).startswith(nfc(text), start):  # decomposed after the counting
-        return start, start + len(nfc(text))
+    tidy = nfc(text).strip()  # the file may have been decomposed, or padded, after the counting
+    if start >= 0 and nfc(context).startswith(tidy, start):
+        return start, start + len(tidy)
     nearest = context.find(text, max(0, start - 50))
     nearest = nearest if nearest >= 0 else context.find(text)
     remedy = f"It stands at {nearest}." if nearest >= 0 else "It is nowhere in the context."
@@ -129,7 +134,7 @@ def _letters(text: str) -> list[str]:
 
 def _field(record: Any, name: str, kind: type) -> Any:
     if not isinstance(record, dict) or not isinstance(record.get(name), kind):
-        noun = {str: "text", int: "a whole number", list: "a list"}[kind]
+        noun = {str: "text", list: "a list"}[kind]
         raise _Fault(
             f"{name!r} is missing or is not {noun}, in {repr(record)[:80]}. "
             "Give questions in SQuAD's format or in MRQA's."

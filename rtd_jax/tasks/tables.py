@@ -6,7 +6,7 @@ from typing import Any
 
 from rtd_jax.config import TaskConfig
 from rtd_jax.data.reading import Origin, ReadLog, Table, format_of, read_lines, read_table
-from rtd_jax.data.reading.table import TEXT_NAMES
+from rtd_jax.data.reading.table import TEXT_NAMES, fold
 from rtd_jax.errors import UserError
 from rtd_jax.tasks.examples import Example
 from rtd_jax.tasks.glue import COLA_COLUMNS, GLUE
@@ -111,8 +111,13 @@ def _text_columns(
         # Copies of GLUE, and inputs for prediction, may have other usual names.
         usual = pairs if len(known) == 2 else [("text",)] * bool(table.find("text"))
         names = usual[0] if usual and not any(map(table.find, known)) else known
+    elif pairs:
+        names = pairs[0]
     else:
-        names = pairs[0] if pairs else (only_column(table, TEXT_NAMES, "text", [label]),)
+        column = only_column(table, TEXT_NAMES, "text", [label])
+        # `sentence2` alone is half of a pair, whose other half must then be asked for.
+        halves = [pair for pair in _PAIR_NAMES if pair[0][-1] == "1" and fold(column) in pair]
+        names = halves[0] if halves else (column,)
     return tuple(map(table.require, names, ("data.text_field", "data.pair_field")))
 
 

@@ -92,11 +92,12 @@ class Task(ABC):
 
 def report_truncation(cases: Sequence[Case], sequence_length: int) -> int:
     """Warns of the examples that lost text, and returns their number."""
-    origins = [case.example.origin for case in cases if case.truncated]
-    if origins:
+    cut = [case.example for case in cases if case.truncated]
+    if cut:
+        first = str(cut[0].origin) + (f" (id {cut[0].id[:80]!r})" if cut[0].id else "")
         logger.warning(
             "%d of %d examples were cut to fit pieces of %d tokens (train.sequence_length), "
             "first at %s.",
-            *(len(origins), len(cases), sequence_length, origins[0]),
+            *(len(cut), len(cases), sequence_length, first),
         )
-    return len(origins)
+    return len(cut)
