@@ -12,6 +12,6 @@ def get_config() -> ConfigDict:
     # Both make attention find a word's neighbours sooner, which matters in so short a run.
     config.model.update(local_window=4, init_scale=0.06)
     config.optimizer.warmup_steps = 30
-    config.train.steps = 800
+    config.train.steps = 600
     config.evaluation.update(every_steps=100, rows=256)
     return config

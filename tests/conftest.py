@@ -1,6 +1,20 @@
+import atexit
 import os
+import shutil
+import tempfile
 
-os.environ["JAX_PLATFORMS"] = "cpu"
+# Compiling is most of the tests' time. So it is done lightly, and once for all their processes.
+if "RTD_TEST_CACHE" not in os.environ:
+    os.environ["RTD_TEST_CACHE"] = tempfile.mkdtemp(prefix="rtd-tests-")
+    atexit.register(shutil.rmtree, os.environ["RTD_TEST_CACHE"], ignore_errors=True)
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    XLA_FLAGS="--xla_backend_optimization_level=0",
+    RTD_CACHE_DIR=os.environ["RTD_TEST_CACHE"],
+    JAX_COMPILATION_CACHE_DIR=os.environ["RTD_TEST_CACHE"] + "/compiled",
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2",
+)
+os.environ.pop("RTD_COORDINATOR", None)
 
 import hypothesis
 import object_store  # noqa: F401 (registers standin://)
@@ -42,3 +56,19 @@ def smoke_run(tmp_path_factory, text_file):
     workdir = tmp_path_factory.mktemp("smoke") / "run"
     rtd_jax.pretrain("smoke", data=text_file, workdir=workdir)
     return workdir
+
+
+@pytest.fixture
+def rtd(capsys):
+    """Runs the command line in this process. Gives its status, standard output and error."""
+    from rtd_jax.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as end:
+            status = end.code
+        return (status, *capsys.readouterr())
+
+    return run

@@ -171,6 +171,6 @@ def _count(text: str) -> int:
 
 
 class _Version(argparse.Action):
-    def __call__(self, program: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+    def __call__(self, *_: Any, **__: Any) -> None:
         print(version("rtd-jax"))
-        program.exit()
+        raise SystemExit(0)

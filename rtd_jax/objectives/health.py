@@ -9,8 +9,9 @@ COLLAPSED = (
     "than the constant guess. Try a lower optimizer.learning_rate or a smaller generator."
 )
 STALLED = (
-    "the generator has stalled: it is rarely right and its loss has stopped falling, so its samples "
-    "teach little. Try another optimizer.learning_rate or a lower objective.discriminator_weight."
+    "the generator has stalled: it is rarely right and its loss has stopped falling, so its "
+    "samples teach little. Try another optimizer.learning_rate, or a lower "
+    "objective.discriminator_weight."
 )
 
 

@@ -37,6 +37,7 @@ class Checkpoints:
         self.config = config or CheckpointConfig()
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
+        self._verified: int | None = None  # the step that this host last fetched and checked
 
     def steps(self) -> list[int]:
         """The steps that were saved in full, oldest first. They may have been damaged since."""
@@ -72,14 +73,10 @@ class Checkpoints:
 
     def read(self, step: int) -> dict[str, Any]:
         """The stored arrays of a step that `latest_sound` gave, as nested dicts."""
-        folder = self.folder / str(step)
-        if folder.remote and self._mismatch(
-            folder, json.loads(folder.pull(_MANIFEST).read_bytes())
-        ):
-            if fault := self._fault(step):
-                raise UserError(f"Checkpoint {step} in {self.folder} is damaged: {fault}.")
+        if self.folder.remote and step != self._verified and (fault := self._fault(step)):
+            raise UserError(f"This host's copy of checkpoint {step} is damaged: {fault}.")
         with _orbax() as checkpointer:
-            return checkpointer.restore(folder.path)
+            return checkpointer.restore(self.folder.path / str(step))
 
     def restore(self, step: int, shapes: Any) -> Any:
         """The state of a step as NumPy arrays, checked against and laid out like `shapes`."""
@@ -158,25 +155,21 @@ class Checkpoints:
     def _fault(self, step: int) -> str | None:
         """What is wrong with a checkpoint, if anything. A remote one is fetched."""
         folder = self.folder / str(step)
-        folder.drop_mirror()
-        folder.pull_all()
         try:
-            manifest = json.loads((folder.path / _MANIFEST).read_bytes())
-            if manifest["format"] > FORMAT:
+            manifest = json.loads(folder.read(_MANIFEST))
+            version, saved_step, checksums = (manifest[key] for key in ("format", "step", "sha256"))
+            if version > FORMAT:
                 raise UserError(f"{folder} was written by a newer rtd_jax. Upgrade to read it.")
-            if manifest["step"] != step:
-                return f"its manifest is for step {manifest['step']}"
-            return self._mismatch(folder, manifest)
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return f"{_MANIFEST} is missing or unreadable"
-
-    @staticmethod
-    def _mismatch(folder: Folder, manifest: dict[str, Any]) -> str | None:
-        for name, checksum in manifest["sha256"].items():
-            if not (folder.path / name).is_file():
+        if saved_step != step:
+            return f"its manifest is for step {saved_step}"
+        for name, checksum in checksums.items():
+            if not folder.has(name):
                 return f"{name} is missing"
-            if _checksum(folder.path / name) != checksum:
+            if _checksum(folder.pull(name)) != checksum:
                 return f"{name} does not match its checksum"
+        self._verified = step
         return None
 
     def _set_aside(self, step: int) -> Folder:

@@ -33,7 +33,7 @@ def connect() -> None:
     jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT_SECONDS, **options)
-    except (ValueError, RuntimeError) as error:
+    except ValueError as error:  # a failure to connect is no mistake, and is worth another try
         raise UserError(
             f"Cannot join the hosts at RTD_COORDINATOR={coordinator}: {error}"
         ) from None

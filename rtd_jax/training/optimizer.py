@@ -10,10 +10,9 @@ import optax
 from flax.traverse_util import flatten_dict, path_aware_map
 from jax import Array
 
-from rtd_jax.batch import Params
 from rtd_jax.config import OptimizerConfig
 
-Path = tuple[str, ...]
+Path = tuple[Any, ...]  # the names that lead to a parameter
 
 
 def warmup_steps(config: OptimizerConfig, steps: int) -> int:
@@ -92,7 +91,7 @@ def _is_decayed(path: Path) -> bool:
     return path[-1] not in ("bias", "scale")
 
 
-def _decay_by_layer(updates: Any, decay: float) -> Params:
+def _decay_by_layer(updates: Any, decay: float) -> Any:
     """The head moves at the full rate, and each layer below at `decay` times the one above."""
     if decay == 1:
         return updates

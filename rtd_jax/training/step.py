@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
 
-from rtd_jax.batch import Batch, Params
+from rtd_jax.batch import Array, Batch, Params
 from rtd_jax.config import OptimizerConfig
 from rtd_jax.training.objective import Objective, Sums
 from rtd_jax.training.optimizer import direction, learning_rate

@@ -89,6 +89,6 @@ class Trace:
             terms.append(f"{self.correction_weight:g} × correction {self.correction_loss:.6f}")
         return Text.assemble(
             (f"  7 Combined loss, from {self.reduction}s over tokens\n", "bold"),
-            f"    {' + '.join(terms)} = ",
+            f"    {' + '.join(terms)}\n    = ",
             (f"{self.loss:.6f}", "bold"),
         )

@@ -1,5 +1,6 @@
 """From sources to tokenizers and corpora: for `rtd tokenizer`, `rtd prepare` and a run's data."""
 
+import json
 import logging
 import os
 from collections.abc import Sequence
@@ -125,9 +126,9 @@ def prepare_for_run(
             "data.weights mixes prepared corpora. Run `rtd prepare` on each part first."
         )
     out, own = workdir / "corpus", workdir.has(_STAMP)
-    stamp = {
+    stamp: dict[str, Any] = {
         "text": describe_sources(sources, config.data),
-        "settings": repr((asdict(config.data), asdict(config.tokenizer))),
+        "settings": json.dumps([asdict(config.data), asdict(config.tokenizer)]),
         "tokenizer": tokenizer.fingerprint if tokenizer else None,
     }
     earlier = workdir.read_json(_STAMP) if own else None

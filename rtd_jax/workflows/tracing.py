@@ -80,7 +80,9 @@ def trace_example() -> Trace:
     position, sample, weight = 1, "researcher", 50.0
 
     corrupted = [sample if index == position else token for index, token in enumerate(tokens)]
-    replaced = label_replacements(np.array([tokens]), np.array([corrupted]))
+    ids = {token: number for number, token in enumerate([*tokens, sample])}
+    rows = (jnp.array([[ids[token] for token in row]]) for row in (tokens, corrupted))
+    replaced = label_replacements(*rows)
     generator_logits = jnp.asarray(np.log([[[*guesses.values(), 1 - sum(guesses.values())]]]))
     logits = jnp.asarray(np.log((1 - is_original) / is_original))
     losses = rtd_loss(

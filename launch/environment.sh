@@ -1,0 +1,35 @@
+# shellcheck shell=bash
+# Sourced by demo.sh and test.sh: sets up a virtual environment with this checkout in it.
+#
+# PYTHON chooses the interpreter, and RTD_VENV the folder (default: .venv in the checkout).
+
+checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=${RTD_VENV:-$checkout/.venv}
+
+find_python() {
+  local candidate
+  for candidate in ${PYTHON:-python3 python3.14 python3.13 python3.12 python3.11 python}; do
+    if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+      echo "$candidate"
+      return
+    fi
+  done
+  echo "Error: Python 3.11 or later is needed. Install it, or set PYTHON to its path." >&2
+  return 2
+}
+
+# use_environment [EXTRA]: installs on first use, and again when pyproject.toml has changed.
+use_environment() {
+  local extra=${1:-} python
+  local stamp=$venv/installed-${extra:-base}.toml
+  if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
+    python=$(find_python) || return
+    "$python" -m venv "$venv" || return
+  fi
+  if ! cmp -s "$checkout/pyproject.toml" "$stamp"; then
+    echo "Installing into $venv. This takes a minute or two, once." >&2
+    "$venv/bin/python" -m pip install --quiet --editable "$checkout${extra:+[$extra]}" >&2 || return
+    cp "$checkout/pyproject.toml" "$stamp"
+  fi
+  PATH=$venv/bin:$PATH
+}

@@ -1,0 +1,72 @@
+"""Two real processes on loopback."""
+
+import signal
+
+import pytest
+from runs import (
+    PATIENCE,
+    RTD,
+    finish,
+    logged_step,
+    metrics,
+    pretrain_arguments,
+    saved_steps,
+    two_hosts,
+    wait_until,
+)
+
+from rtd_jax import UserError
+from rtd_jax.training import hosts
+
+
+def test_a_signal_to_one_host_stops_both_and_the_same_command_resumes(tmp_path, text_file):
+    workdir = tmp_path / "run"
+    settings = {"train_steps": 10**6, "checkpoint_every_steps": 10**6}
+    command = RTD + pretrain_arguments(text_file, workdir, **settings)
+
+    with two_hosts(command, tmp_path) as processes:
+        wait_until(lambda: logged_step(workdir) > 0, *processes)
+        processes[1].send_signal(signal.SIGTERM)
+        outputs = [finish(process, 128 + signal.SIGTERM) for process in processes]
+    [step] = saved_steps(workdir)
+    assert all(f"saved at step {step}." in output for output in outputs)
+    assert ["Prepared" in output for output in outputs] == [True, False]
+
+    for victim in (1, 0):
+        with two_hosts(command, tmp_path) as processes:
+            wait_until(lambda: logged_step(workdir) > step + 10 + 20 * (1 - victim), *processes)  # noqa: B023
+            wait_until(lambda: "tokens/s" in processes[0].log.read_text(), *processes)
+            processes[victim].kill()
+            # Neither success nor a user's mistake, so that a launcher tries again.
+            assert processes[1 - victim].wait(PATIENCE) not in (0, 2)
+        assert f"Resuming from step {step}." in processes[0].log.read_text()
+    steps = [line["step"] for line in metrics(workdir) if line["split"] == "train"]
+    assert steps == list(range(5, steps[-1] + 1, 5))
+
+
+def test_two_hosts_share_a_workdir_in_an_object_store(tmp_path, text_file, bucket, smoke_run):
+    with two_hosts(RTD + pretrain_arguments(text_file, f"{bucket}/run"), tmp_path) as processes:
+        for process in processes:
+            finish(process)
+    assert saved_steps(f"{bucket}/run") == [10, 20]
+    assert metrics(f"{bucket}/run")[-1] == pytest.approx(metrics(smoke_run)[-1], abs=1e-3)
+
+
+def test_a_mistake_that_the_first_host_finds_ends_both(tmp_path):
+    command = RTD + pretrain_arguments(tmp_path / "absent.txt", tmp_path / "run")
+    with two_hosts(command, tmp_path) as processes:
+        assert all("absent.txt" in finish(process, 2) for process in processes)
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"RTD_COORDINATOR": "127.0.0.1"}, "HOST:PORT"),
+        ({"RTD_COORDINATOR": "127.0.0.1:1", "RTD_PROCESS_COUNT": "2"}, "RTD_PROCESS_ID"),
+    ],
+)
+def test_an_incomplete_cluster_is_refused(variables, message, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(UserError, match=message):
+        hosts.connect.__wrapped__()

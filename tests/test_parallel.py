@@ -1,0 +1,108 @@
+import pickle
+import shutil
+
+import jax
+import layout_worker
+import numpy as np
+import pytest
+from jax.sharding import AbstractMesh
+from runs import (
+    RTD,
+    TESTS,
+    finish,
+    metrics,
+    pretrain_arguments,
+    saved_state,
+    started,
+    two_hosts,
+)
+from small_steps import assert_close, recipe
+
+from rtd_jax.batch import Batch, Vocabulary
+from rtd_jax.nn.layers import Compute
+from rtd_jax.nn.networks import RTD as Networks
+from rtd_jax.objectives.rtd import ReplacedTokenDetection
+from rtd_jax.recipes import with_profile
+from rtd_jax.specs import pair_spec
+from rtd_jax.training.parallel import AXIS, Layout
+from rtd_jax.training.step import Feed, Step
+
+MODES = ("pmap", "jit", "fsdp")
+
+
+@pytest.fixture(scope="module")
+def one_device():
+    return layout_worker.measure("pmap", 1)
+
+
+def check_gradients(path, one_device):
+    results = pickle.loads(path.read_bytes())
+    for result in results.values():
+        assert_close(result["gradients"], one_device["gradients"], 1e-5)
+        assert_close(result["sums"], one_device["sums"], 1e-5)
+    return results
+
+
+def test_every_mode_and_device_count_gives_the_same_gradients(tmp_path, one_device):
+    layouts = ["jit:1", "fsdp:1", "pmap:4", *(f"{mode}:{n}" for mode in MODES for n in (2, 8))]
+    command = [TESTS / "layout_worker.py", tmp_path / "out", *layouts]
+    with started(command, tmp_path / "log", JAX_NUM_CPU_DEVICES=8) as process:
+        finish(process)
+    results = check_gradients(tmp_path / "out", one_device)
+    assert list(results) == layouts
+    assert 1 / 8 <= results["fsdp:8"]["share"] < 1.25 / 8  # vectors are not split
+
+
+def test_two_processes_give_the_same_gradients(tmp_path, one_device):
+    command = [TESTS / "layout_worker.py", tmp_path / "out", *(f"{mode}:4" for mode in MODES)]
+    with two_hosts(command, tmp_path, JAX_NUM_CPU_DEVICES=2) as processes:
+        for process in processes:
+            finish(process)
+    assert len(check_gradients(tmp_path / "out", one_device)) == 3
+
+
+def test_a_checkpoint_passes_from_layout_to_layout(tmp_path, smoke_run, text_file, rtd):
+    """Each leg redoes the end of the same run, from a checkpoint that the leg before it wrote."""
+    workdir = shutil.copytree(smoke_run, tmp_path / "run")
+
+    def leg(back_to, **settings):
+        for folder in (workdir / "checkpoints").iterdir():
+            if int(folder.name) > back_to:
+                shutil.rmtree(folder)
+        saving = {"checkpoint_every_steps": 2, "checkpoint_keep": 9}
+        return pretrain_arguments(text_file, workdir, **saving, **settings)
+
+    arguments = leg(10, parallel_mode="fsdp", hardware_remat=True)
+    with started(RTD + arguments, tmp_path / "log", JAX_NUM_CPU_DEVICES=8) as process:
+        assert "Resuming from step 10" in finish(process)
+    with two_hosts(RTD + leg(12, parallel_mode="fsdp"), tmp_path) as processes:
+        assert all("Resuming from step 12" in finish(process) for process in processes)
+    with started(RTD + leg(14), tmp_path / "log", JAX_NUM_CPU_DEVICES=2) as process:
+        assert "Resuming from step 14" in finish(process)
+    status, _, messages = rtd(*leg(16, parallel_mode="jit", hardware_microbatch_size=2))
+    assert status == 0 and "Resuming from step 16" in messages
+
+    assert_close(saved_state(workdir), saved_state(smoke_run), 1e-4)
+    assert metrics(workdir)[-1] == pytest.approx(metrics(smoke_run)[-1], abs=1e-3)
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+@pytest.mark.parametrize(("name", "mode"), [("small", "pmap"), ("base", "jit"), ("large", "fsdp")])
+def test_the_papers_recipes_lower_for_eight_accelerators(name, mode, platform):
+    config = recipe(name=name)
+    rows, length = config.train.batch_size, config.train.sequence_length
+    sizes = {"length": length, "width": config.model.width, "layers": config.model.layers}
+    hardware = with_profile(config.hardware, "gpu" if platform == "cuda" else "tpu", **sizes)
+    model = Networks(pair_spec(config, 30_522), Compute.of(hardware))
+    objective = ReplacedTokenDetection(
+        model, config.objective, Vocabulary(30_522, 0, 1, 2, 3, (0,))
+    )
+    step = Step(objective, config.optimizer, config.train.steps, microbatches=rows // 8 // 16)
+
+    state = jax.eval_shape(step.init, 0)
+    table, column = (jax.ShapeDtypeStruct(shape, np.int32) for shape in [(rows, length), (rows,)])
+    jitted = Layout(mode, AbstractMesh((8,), (AXIS,))).jit_step(step, state)
+    traced = jitted.trace(state, Feed(Batch(table, table, table), column, column))
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert "mhlo.num_partitions = 8" in text
+    assert "xbf16>" in text
