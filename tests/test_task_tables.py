@@ -120,6 +120,8 @@ ONE, TWO = ('"a',), ('"a', 'b"')
     ("task", "text", "texts", "target"),
     [
         ("cola", 'x1\t0\t*\t"a\nx1\t1\t\tb"\n', ONE, "0"),
+        ("cola", '"x1"\t"0"\t""\t"""a"\n', ONE, "0"),
+        ("cola", 'Sentence\tlabel\n"a\t0\n', ONE, "0"),
         ("sst2", 'sentence\tlabel\n"a \t1\n', ONE, "1"),
         ("mrpc", '\ufeffQuality\t#1 ID\t#2 ID\t#1 String\t#2 String\n1\t7\t8\t"a\tb"\n', TWO, "1"),
         (
@@ -135,7 +137,9 @@ ONE, TWO = ('"a',), ('"a', 'b"')
         ("wnli", 'index\tsentence1\tsentence2\tlabel\n0\t"a\tb"\t1\n', TWO, "1"),
     ],
 )
-def test_glue_is_read_in_its_original_layout(tmp_path, task, text, texts, target):
+def test_glue_is_read_in_its_original_layout_and_as_saved_again(
+    tmp_path, task, text, texts, target
+):
     example = cases_of(read(task, write(tmp_path, "train.tsv", text)))[0].example
     assert (example.texts, example.target) == (texts, target)
 

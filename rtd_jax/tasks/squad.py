@@ -134,7 +134,7 @@ def _letters(text: str) -> list[str]:
 
 def _field(record: Any, name: str, kind: type) -> Any:
     if not isinstance(record, dict) or not isinstance(record.get(name), kind):
-        noun = {str: "text", list: "a list"}[kind]
+        noun = "text" if kind is str else "a list"
         raise _Fault(
             f"{name!r} is missing or is not {noun}, in {repr(record)[:80]}. "
             "Give questions in SQuAD's format or in MRQA's."

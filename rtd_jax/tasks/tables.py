@@ -1,7 +1,9 @@
 """Reads texts or pairs, with a label or a number for each, from the columns of a table."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from rtd_jax.config import TaskConfig
@@ -24,6 +26,7 @@ _PAIR_NAMES = (
 )
 _LABEL_NAMES = ("labels", "class", "category", "sentiment", "target", "score", "rating", "value")
 _ID_NAMES = ("index", "idx", "id")
+_TEXT_HEADER = re.compile(r'(^|\t)[ "]*(sentence|text)[ "]*(\t|$)', re.IGNORECASE)
 
 
 def read_rows(
@@ -71,13 +74,11 @@ def only_column(table: Table, names: Sequence[str], setting: str, besides: Seque
 def _open(source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog) -> Table:
     if spec.name not in GLUE or format_of(source, config) != "tsv":
         return read_table(source, config, log)
-    header = None
-    if spec.name == "cola":
-        lines = (line for _, line in read_lines(source, config, ReadLog()))
-        rows = (line.split("\t") for line in lines if "\t" in line.strip())
-        second_cell = next(rows, ["", ""])[1].strip()
-        header = COLA_COLUMNS if second_cell in GLUE["cola"].labels else None
-    return read_table(source, config, log, header=header, quoted=False)  # quotes are unbalanced
+    top = [line for _, line in islice(read_lines(source, config, ReadLog()), 20)]
+    headless = spec.name == "cola" and not any(map(_TEXT_HEADER.search, top))
+    # GLUE's own files have unbalanced quotes, but never open with one. A quoted copy does.
+    quoted = bool(top) and top[0].startswith('"')
+    return read_table(source, config, log, header=COLA_COLUMNS if headless else None, quoted=quoted)
 
 
 def _label_column(
