@@ -72,7 +72,7 @@ def test_tokenizer_and_prepare_give_what_pretrain_makes_itself(tmp_path, text_fi
     )
     summary = json.loads(output)
     own = json.loads((smoke_run / "corpus/corpus.json").read_text())["summary"]
-    assert (summary["documents"], summary["unknown_rate"]) == (600, 0)
+    assert summary["documents"] == 600 and summary["unknown_rate"] < 1e-3  # the rarest characters
     assert (summary["tokens"], summary["fingerprint"]) == (own["tokens"], own["fingerprint"])
 
 

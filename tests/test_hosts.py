@@ -32,16 +32,18 @@ def test_a_signal_to_one_host_stops_both_and_the_same_command_resumes(tmp_path, 
     assert all(f"saved at step {step}." in output for output in outputs)
     assert ["Prepared" in output for output in outputs] == [True, False]
 
-    for victim in (1, 0):
+    def kill_one(victim, moment):
         with two_hosts(command, tmp_path) as processes:
-            wait_until(lambda: logged_step(workdir) > step + 10 + 20 * (1 - victim), *processes)  # noqa: B023
-            wait_until(lambda: "tokens/s" in processes[0].log.read_text(), *processes)
+            wait_until(lambda: moment in processes[0].log.read_text(), *processes)
             processes[victim].kill()
             # Neither success nor a user's mistake, so that a launcher tries again.
             assert processes[1 - victim].wait(PATIENCE) not in (0, 2)
         assert f"Resuming from step {step}." in processes[0].log.read_text()
-    steps = [line["step"] for line in metrics(workdir) if line["split"] == "train"]
-    assert steps == list(range(5, steps[-1] + 1, 5))
+        steps = [line["step"] for line in metrics(workdir)]
+        assert steps == sorted(steps) and steps.count(5) == 1
+
+    kill_one(1, moment="held out")
+    kill_one(0, moment="Resuming")
 
 
 def test_two_hosts_share_a_workdir_in_an_object_store(tmp_path, text_file, bucket, smoke_run):

@@ -17,8 +17,10 @@ from rtd_jax.views.terminal import MessageHandler, messages, plain
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
-    # JAX reads these when it is imported. A second start then loads the compiled step from disk.
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir() / "compiled"))
+    # JAX reads this when it is imported, and a second start then loads the compiled step from disk.
+    # Of several hosts only the first would write it, and it would still wait for the others.
+    if not os.environ.get("RTD_COORDINATOR"):
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir() / "compiled"))
     logger, handler = logging.getLogger("rtd_jax"), MessageHandler()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)

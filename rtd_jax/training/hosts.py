@@ -37,6 +37,9 @@ def connect() -> None:
         raise UserError(
             f"Cannot join the hosts at RTD_COORDINATOR={coordinator}: {error}"
         ) from None
+    if jax.default_backend() == "cpu":
+        # Only the first host writes the cache, and a cached program hangs beside a fresh one.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def _stated_cluster(coordinator: str) -> dict[str, Any]:
