@@ -2,8 +2,8 @@
 
     python benchmarks/compare.py
 
-Each round runs ours, the eager peer and the compiled peer, each in a process of its own. The ratio
-is against whichever peer is faster. Run nothing else meanwhile.
+Each round runs ours and three forms of the peer, each in a process of its own: eager, eager with
+accumulated gradients, and compiled. The ratio is against the fastest. Run nothing else meanwhile.
 """
 
 import argparse
@@ -26,8 +26,9 @@ def commands(arguments: argparse.Namespace) -> dict[str, list[str]]:
     peer += [f"--size={arguments.size}", f"--rows={rows}", f"--length={length}"]
     peer += [f"--vocab-size={arguments.vocab_size}"]
     peer += ["--device=cuda" if arguments.platform == "gpu" else "--device=cpu"]
+    split = {"eager peer in 4 parts": [*peer, "--microbatches=4"]}
     compiled = {} if arguments.eager_only else {"compiled peer": [*peer, "--compile"]}
-    return {"rtd_jax": ours, "eager peer": peer} | compiled
+    return {"rtd_jax": ours, "eager peer": peer} | split | compiled
 
 
 def main() -> None:
@@ -45,7 +46,7 @@ def main() -> None:
 
     runs = commands(arguments)
     results: dict[str, list[dict[str, float]]] = {name: [] for name in runs}
-    with tempfile.TemporaryDirectory() as cache:  # empty, so that our peak includes compiling
+    with tempfile.TemporaryDirectory() as cache:  # empty, so that our first round compiles
         environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
         for number in range(1, arguments.rounds + 1):
             for name, command in runs.items():
@@ -56,7 +57,7 @@ def main() -> None:
     seconds = {name: [each["step_seconds"] for each in results[name]] for name in runs}
     memory = {name: max(each["peak_memory_mb"] for each in results[name]) for name in runs}
     for name in runs:
-        print(f"{name:14}{statistics.median(seconds[name]):8.3f} s a step{memory[name]:8.0f} MB")
+        print(f"{name:22}{statistics.median(seconds[name]):8.3f} s a step{memory[name]:8.0f} MB")
     peer = min(set(runs) - {"rtd_jax"}, key=lambda name: statistics.median(seconds[name]))
     ratios = [theirs / ours for theirs, ours in zip(seconds[peer], seconds["rtd_jax"], strict=True)]
     print(

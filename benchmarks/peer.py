@@ -75,6 +75,7 @@ def main() -> None:
     parser.add_argument("--vocab-size", type=int, default=30_522)
     parser.add_argument("--rows", type=int, default=16)
     parser.add_argument("--length", type=int, default=128)
+    parser.add_argument("--microbatches", type=int, default=1)
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--compile", action="store_true")
@@ -90,9 +91,10 @@ def main() -> None:
     for _ in range(2 + arguments.steps):
         began = time.perf_counter()
         tokens = torch.randint(FIRST_WORD, arguments.vocab_size, (arguments.rows, arguments.length))
-        with torch.autocast(device, torch.bfloat16, enabled=on_gpu):
-            loss = forward(tokens.to(device))
-        loss.backward()
+        for part in tokens.to(device).chunk(arguments.microbatches):
+            with torch.autocast(device, torch.bfloat16, enabled=on_gpu):
+                loss = forward(part)
+            (loss / arguments.microbatches).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -161,7 +161,8 @@ existed=false  # the VM has been ready at some time, so the flags that create it
 standing=false # the VM was ready, and this script has not deleted it since
 launched=false # this script has begun training at some time, so what runs on the VM is its own
 started=false  # the workers' statuses are those of the present attempt
-crashes=0      # on the present VM
+crashes=0      # on the present VM, each within an hour of the one before
+last_crash=0
 
 run() {
   check_workdir
@@ -266,7 +267,8 @@ survives() { sleep "$poll" && [[ $(vm_state) == READY ]]; }
 
 count_crash() {
   say "$1"
-  crashes=$((crashes + 1))
+  ((SECONDS - last_crash < 3600)) || crashes=0 # rare crashes must not add up over weeks
+  crashes=$((crashes + 1)) last_crash=$SECONDS
   if ((crashes > retries)) && survives; then
     say "Giving up after $crashes failure(s) on this VM."
     finish 1

@@ -1,4 +1,4 @@
-"""The two ways in which a command ends early, neither of them a fault in the program."""
+"""The ways in which a command ends early, none of them a fault in the program."""
 
 import difflib
 from collections.abc import Iterable
@@ -9,6 +9,10 @@ class UserError(Exception):
 
     The command line prints the message alone and ends with status 2.
     """
+
+
+class Unreachable(Exception):
+    """A remote store failed to answer. Nothing needs mending, and another try may succeed."""
 
 
 class Interrupted(KeyboardInterrupt):

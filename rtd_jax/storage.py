@@ -4,19 +4,23 @@ All other code reads and writes local files. A remote folder has a mirror on loc
 move between the two whole, since an object store can neither append, rename a folder nor lock.
 """
 
+import errno
 import hashlib
 import json
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rtd_jax.errors import UserError
+from rtd_jax.errors import Unreachable, UserError
 
 Location = str | os.PathLike[str]
+
+RETRY_SECONDS = (1.0, 4.0, 15.0)
 
 
 def is_remote(location: Location) -> bool:
@@ -48,6 +52,8 @@ class Folder:
     """A local or remote folder. Names are relative to it, with forward slashes."""
 
     def __init__(self, location: Location) -> None:
+        if not os.fspath(location):  # as from a shell variable that is not set
+            raise UserError("The name of a folder is empty. For the current one, give a dot.")
         self.location = os.fspath(location).rstrip("/") or os.fspath(location)
         self.remote = is_remote(location)
         if self.remote:
@@ -67,14 +73,17 @@ class Folder:
 
     def has(self, name: str) -> bool:
         """Whether this file exists."""
-        if self.remote:
-            return bool(self._store.isfile(f"{self._prefix}/{name}"))
-        return (self.path / name).is_file()
+        if not self.remote:
+            return (self.path / name).is_file()
+        try:  # `isfile` would take any failure for absence, and callers delete on that
+            return bool(self._ask("info", f"{self._prefix}/{name}")["type"] == "file")
+        except FileNotFoundError:
+            return False
 
     def files(self) -> list[str]:
         """The names of all files, at any depth."""
         if self.remote:
-            found = self._store.find(f"{self._prefix}/")
+            found = self._ask("find", f"{self._prefix}/", on_error=_raise_unless_absent)
             return sorted(name.removeprefix(f"{self._prefix}/") for name in found)
         paths = (path for path in self.path.rglob("*") if path.is_file())
         return sorted(path.relative_to(self.path).as_posix() for path in paths)
@@ -83,7 +92,7 @@ class Folder:
         """The local path of a file, fetched afresh if the folder is remote."""
         if self.remote:
             with replacing(self.path / name) as scratch:
-                self._store.get_file(f"{self._prefix}/{name}", str(scratch))
+                self._ask("get_file", f"{self._prefix}/{name}", str(scratch))
         return self.path / name
 
     def pull_all(self) -> Path:
@@ -96,7 +105,7 @@ class Folder:
     def push(self, name: str) -> None:
         """Publishes a file that was written under `path`."""
         if self.remote:
-            self._store.put_file(str(self.path / name), f"{self._prefix}/{name}")
+            self._ask("put_file", str(self.path / name), f"{self._prefix}/{name}")
 
     def push_all(self) -> None:
         if self.remote:
@@ -106,7 +115,7 @@ class Folder:
     def read(self, name: str) -> str:
         """A file's text. It leaves the mirror alone, where another thread may be writing."""
         if self.remote:
-            data = self._store.cat_file(f"{self._prefix}/{name}")
+            data = self._ask("cat_file", f"{self._prefix}/{name}")
         else:
             data = (self.path / name).read_bytes()
         return data.decode("utf-8-sig", errors="replace")
@@ -129,14 +138,14 @@ class Folder:
     def remove(self, name: str) -> None:
         """Deletes a file, if it exists."""
         if self.remote and self.has(name):
-            self._store.rm_file(f"{self._prefix}/{name}")
+            self._ask("rm_file", f"{self._prefix}/{name}")
         (self.path / name).unlink(missing_ok=True)
 
     def clear(self) -> None:
         """Deletes the folder and all that is in it."""
         if self.remote:
             for name in self.files():
-                self._store.rm_file(f"{self._prefix}/{name}")
+                self._ask("rm_file", f"{self._prefix}/{name}")
         if self.path.exists():
             shutil.rmtree(self.path)
 
@@ -156,6 +165,31 @@ class Folder:
         """Refuses a place that holds anything, so that nothing is overwritten unasked."""
         if self.path.is_file() or self.files():
             raise UserError(f"{self} exists and is not empty. Choose another place, or remove it.")
+
+    def _ask(self, operation: str, *arguments: str, **options: Any) -> Any:
+        """Calls the store, again if need be. Stores raise all kinds of errors, so we sort them."""
+        for pause in (*RETRY_SECONDS, None):
+            try:
+                return getattr(self._store, operation)(*arguments, **options)
+            except FileNotFoundError:
+                raise
+            except Exception as error:
+                if _needs_mending(error):
+                    raise UserError(f"Cannot use {self}: {error}") from error
+                if pause is None:
+                    raise Unreachable(f"{self} does not answer: {error}") from error
+                time.sleep(pause)
+
+
+def _needs_mending(error: Exception) -> bool:
+    refused = isinstance(error, PermissionError) or str(error).startswith("Forbidden")
+    disk_full = getattr(error, "errno", None) == errno.ENOSPC
+    return refused or disk_full or getattr(error, "code", None) in (401, 403)
+
+
+def _raise_unless_absent(error: Exception) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error
 
 
 def _connect(url: str) -> tuple[Any, str]:

@@ -5,10 +5,11 @@ import time
 
 import numpy as np
 import pytest
+from object_store import ObjectStore
 from runs import assert_identical
 
-from rtd_jax import UserError
-from rtd_jax.config import CheckpointConfig
+from rtd_jax import UserError, storage
+from rtd_jax.errors import Unreachable
 from rtd_jax.storage import Folder
 from rtd_jax.training import checkpoints as module
 from rtd_jax.training import lock
@@ -25,10 +26,10 @@ def state(step):
     return {"step": np.array(step, np.int32), "params": {"kernel": weights}}
 
 
-def saved(folder, steps, **config):
-    checkpoints = Checkpoints(folder, CheckpointConfig(**config))
+def saved(folder, steps, keep=3, lasting=False):
+    checkpoints = Checkpoints(folder, keep)
     for step in steps:
-        checkpoints.save(step, state(step))
+        checkpoints.save(step, state(step), lasting=lasting)
     checkpoints.wait()
     return checkpoints
 
@@ -45,7 +46,8 @@ def flip(data):
 
 
 def test_the_newest_are_kept_and_so_are_the_milestones(folder):
-    checkpoints = saved(folder, range(1, 8), keep=2, keep_every_steps=3)
+    saved(folder, [3], lasting=True)
+    checkpoints = saved(folder, range(4, 8), keep=2)
     assert checkpoints.steps() == [3, 6, 7]
     assert {name.split("/")[0] for name in folder.files()} == {"3", "6", "7"}
     assert_identical(checkpoints.restore(3, state(0)), state(3))
@@ -111,7 +113,10 @@ def test_another_runs_checkpoint_is_refused(tmp_path):
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     folder = Folder(tmp_path)
     checkpoints = saved(folder, [1, 2])
-    folder.write_json("2/manifest.json", folder.read_json("2/manifest.json") | {"format": 2})
+    changed = folder.read_json("2/manifest.json") | {"format": 3}
+    folder.write_json("2/manifest.json", changed)
+    assert checkpoints.latest_sound(tidy=False) == 1  # that alone is a flipped bit
+    folder.write_json("2/manifest.json", module.sealed(changed))
     with pytest.raises(UserError, match="newer rtd_jax"):
         checkpoints.latest_sound(tidy=True)
     assert checkpoints.steps() == [1, 2]
@@ -121,6 +126,29 @@ def test_a_checkpoint_under_another_steps_name_is_not_trusted(tmp_path):
     checkpoints = saved(Folder(tmp_path), [1])
     shutil.copytree(tmp_path / "1", tmp_path / "5")
     assert checkpoints.latest_sound(tidy=False) == 1
+
+
+@pytest.mark.parametrize("operation", ["info", "ls", "get_file"])
+def test_a_store_that_fails_is_asked_again_and_never_taken_for_empty(
+    bucket, operation, monkeypatch
+):
+    folder, sound = Folder(f"{bucket}/checkpoints"), getattr(ObjectStore, operation)
+    checkpoints = saved(folder, [1, 2])
+    folder.write("2.unfinished", "")
+    failures = [ConnectionResetError("reset")] * 99
+
+    def flaky(*arguments, **options):
+        if failures:
+            raise failures.pop()
+        return sound(*arguments, **options)
+
+    monkeypatch.setattr(ObjectStore, operation, flaky)
+    monkeypatch.setattr(storage, "RETRY_SECONDS", (0, 0, 0))
+    with pytest.raises(Unreachable, match="reset"):
+        checkpoints.latest_sound(tidy=True)
+    del failures[3:]
+    assert checkpoints.latest_sound(tidy=True) == 2
+    assert checkpoints.steps() == [1, 2]
 
 
 @pytest.fixture

@@ -207,12 +207,19 @@ def test_a_discriminator_that_always_says_original_is_exposed():
     assert diagnose(lines, warmup_steps=1000) == [COLLAPSED]
     assert diagnose(lines, warmup_steps=2000) == []
 
+    # Learning only that special tokens are never replaced is no escape from the warning.
+    text = 1 - np.isin(batch.tokens, (0, 2)).sum() / (batch.segments > 0).sum()
+    loss = text * special.entr([share / text, 1 - share / text]).sum()
+    assert loss < 0.95 * figures["constant_guess_loss"]
+    assert diagnose([line | {"discriminator_loss": loss} for line in lines], 0) == [COLLAPSED]
+
 
 @pytest.mark.parametrize(
     ("slope", "accuracy", "expected"), [(0, 0.05, [STALLED]), (1e-4, 0.05, []), (0, 0.5, [])]
 )
 def test_a_generator_is_stalled_if_it_is_both_poor_and_level(slope, accuracy, expected):
     fine = {"discriminator_loss": 0.2, "constant_guess_loss": 0.4, "recall": 0.3}
+    fine |= {"share_replaced": 0.14, "share_special": 0.03}
     lines = [
         fine | {"step": n, "generator_loss": 7 - slope * n, "generator_accuracy": accuracy}
         for n in range(100, 4000, 100)

@@ -5,7 +5,7 @@ import jax
 import layout_worker
 import numpy as np
 import pytest
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, AxisType
 from runs import (
     RTD,
     TESTS,
@@ -26,6 +26,7 @@ from rtd_jax.recipes import with_profile
 from rtd_jax.specs import pair_spec
 from rtd_jax.training.parallel import AXIS, Layout
 from rtd_jax.training.step import Feed, Step
+from rtd_jax.training.trainer import fitting_microbatch
 
 MODES = ("pmap", "jit", "fsdp")
 
@@ -97,11 +98,14 @@ def test_the_papers_recipes_lower_for_eight_accelerators(name, mode, platform):
     objective = ReplacedTokenDetection(
         model, config.objective, Vocabulary(30_522, 0, 1, 2, 3, (0,))
     )
-    step = Step(objective, config.optimizer, config.train.steps, microbatches=rows // 8 // 16)
+    microbatches = rows // 8 // fitting_microbatch(rows // 8, hardware.microbatch_size)
+    step = Step(objective, config.optimizer, config.train.steps, microbatches)
 
     state = jax.eval_shape(step.init, 0)
     table, column = (jax.ShapeDtypeStruct(shape, np.int32) for shape in [(rows, length), (rows,)])
-    jitted = Layout(mode, AbstractMesh((8,), (AXIS,))).jit_step(step, state)
+    jitted = Layout(mode, AbstractMesh((8,), (AXIS,), axis_types=(AxisType.Auto,))).jit_step(
+        step, state
+    )
     traced = jitted.trace(state, Feed(Batch(table, table, table), column, column))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert "mhlo.num_partitions = 8" in text

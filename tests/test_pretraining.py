@@ -16,7 +16,7 @@ from rtd_jax.training import lock
 
 FIGURES = {
     *("step", "loss", "generator_loss", "discriminator_loss", "constant_guess_loss"),
-    *("generator_accuracy", "share_replaced", "precision", "recall"),
+    *("generator_accuracy", "share_replaced", "share_special", "precision", "recall"),
 }
 HELD_OUT = FIGURES | {"discriminator_auc", "random_swap_auc"}
 
@@ -192,6 +192,28 @@ def test_a_run_and_its_corpus_live_in_an_object_store(
     assert metrics(f"{bucket}/run") == metrics(smoke_run)
     assert len(Folder(f"{bucket}/run/tensorboard").files()) == 1
     assert rtd("score", f"{bucket}/run", "Some text.")[0] == 0
+
+
+def test_milestones_are_saved_and_outlast_the_setting(run, text_file, rtd):
+    shutil.rmtree(run / "checkpoints/20")
+    rtd(*pretrain_arguments(text_file, run, checkpoint_keep=1, checkpoint_keep_every_steps=13))
+    assert saved_steps(run) == [13, 20]
+    rtd(*pretrain_arguments(text_file, run, checkpoint_keep=1, train_steps=30))
+    assert saved_steps(run) == [13, 20, 30]
+
+
+def test_a_run_with_no_checkpoint_starts_afresh_with_other_settings(run, text_file, rtd):
+    shutil.rmtree(run / "checkpoints")
+    status, _, messages = rtd(*pretrain_arguments(text_file, run, optimizer_warmup_steps=1000))
+    assert status == 0 and "Prepared" not in messages
+    assert "The warm-up has 1,000 steps and the whole run 20" in messages
+
+
+def test_a_workdir_inside_the_data_does_not_become_text(tmp_path, text_file, smoke_run, rtd):
+    shutil.copy(text_file, tmp_path)
+    for expected in ("Prepared 600 documents", "complete"):
+        status, _, messages = rtd(*pretrain_arguments(tmp_path, tmp_path / "runs/smoke"))
+        assert status == 0 and expected in messages
 
 
 def test_a_folder_with_other_files_in_the_way_is_left_alone(tmp_path, text_file, rtd):

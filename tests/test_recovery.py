@@ -68,7 +68,7 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_identical(tmp_path, text_
                 time.sleep(rng.uniform(0, 0.02))
             else:
                 goal = saved + SAVE_EVERY + rng.randrange(SAVE_EVERY - 5, SAVE_EVERY)
-                wait_until(lambda: "tokens/s" in process.log.read_text(), process)
+                wait_until(lambda: "discriminator" in process.log.read_text(), process)
                 wait_until(lambda: logged_step(broken) >= goal, process)  # noqa: B023
         assert process.returncode == -signal.SIGKILL
         in_a_save += kill % 3 == 1 and marker.exists()

@@ -1,5 +1,6 @@
 """The `rtd` program: it runs a command, and turns how that ended into a message and a status."""
 
+import io
 import logging
 import os
 import signal
@@ -10,7 +11,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from rtd_jax.cli.arguments import parser
-from rtd_jax.errors import Interrupted, UserError
+from rtd_jax.errors import Interrupted, Unreachable, UserError
 from rtd_jax.storage import cache_dir
 from rtd_jax.views.terminal import MessageHandler, messages, plain
 
@@ -21,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Of several hosts only the first would write it, and it would still wait for the others.
     if not os.environ.get("RTD_COORDINATOR"):
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir() / "compiled"))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a result must not be lost to a narrow locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger, handler = logging.getLogger("rtd_jax"), MessageHandler()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)
@@ -40,6 +43,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UserError, OSError) as error:
         messages.print(Text.assemble(("Error: ", "bold red"), plain(str(error))), soft_wrap=True)
         return _leave(2)
+    except Unreachable as error:
+        messages.print(f"Error: {plain(str(error))} Try the same command again.", soft_wrap=True)
+        return _leave(1)
     except Exception:
         traceback.print_exc()
         return _leave(1)

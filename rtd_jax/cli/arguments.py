@@ -1,6 +1,7 @@
 """The commands and their flags."""
 
 import argparse
+import unicodedata
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any, NoReturn, get_args
@@ -82,7 +83,7 @@ def parser() -> argparse.ArgumentParser:
 
     sub = command(commands.trace)
     sub.add_argument("model", nargs="?", metavar="MODEL", help=_MODEL)
-    sub.add_argument("text", nargs="?", metavar="TEXT")
+    sub.add_argument("text", nargs="?", type=_text, metavar="TEXT")
     sub.add_argument("--example", action="store_true", help="trace the handbook's worked example")
     sub.add_argument("--seed", type=_whole, default=0, help="another seed masks other tokens")
 
@@ -101,7 +102,9 @@ def parser() -> argparse.ArgumentParser:
 
     sub = command(commands.predict)
     _add_texts(sub, "a file with one input on each line or in each record, or - for standard input")
-    sub.add_argument("--pair", metavar="TEXT", help="the second text, or the question's context")
+    sub.add_argument(
+        "--pair", type=_text, metavar="TEXT", help="the second text, or the question's context"
+    )
 
     sub = command(commands.export)
     sub.add_argument("model", metavar="MODEL", help=_MODEL)
@@ -131,7 +134,7 @@ def _add_settings(sub: argparse.ArgumentParser) -> None:
 
 def _add_texts(sub: argparse.ArgumentParser, about_file: str) -> None:
     sub.add_argument("model", metavar="MODEL", help=_MODEL)
-    sub.add_argument("text", nargs="?", metavar="TEXT")
+    sub.add_argument("text", nargs="?", type=_text, metavar="TEXT")
     sub.add_argument("--input", metavar="FILE", help=about_file)
     _add_reading(sub)
 
@@ -158,6 +161,15 @@ def _add_documents(sub: argparse.ArgumentParser) -> None:
     group = _add_reading(sub)
     group.add_argument("--text-field", metavar="NAME", help="the column or field with the text")
     group.add_argument("--documents", choices=get_args(Separator), help="what separates them")
+
+
+def _text(argument: str) -> str:
+    """In an ASCII locale Python passes on the bytes that it cannot decode. They should be UTF-8."""
+    try:
+        text = argument.encode("utf-8", "surrogateescape").decode("utf-8")
+    except UnicodeError:
+        raise argparse.ArgumentTypeError("it is not valid UTF-8") from None
+    return unicodedata.normalize("NFC", text)  # as text from files is
 
 
 def _whole(text: str, least: int = 0) -> int:

@@ -4,13 +4,16 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from rtd_jax.objectives.losses import entropy, mean
+
 COLLAPSED = (
     "the discriminator has collapsed: it calls every token original, and its loss is no better "
-    "than the constant guess. Try a lower optimizer.learning_rate or a smaller generator."
+    "than the constant guess. Try a new run with a lower optimizer.learning_rate, or a smaller "
+    "generator."
 )
 STALLED = (
     "the generator has stalled: it is rarely right and its loss has stopped falling, so its "
-    "samples teach little. Try another optimizer.learning_rate, or a lower "
+    "samples teach little. Try a new run with another optimizer.learning_rate, or a lower "
     "objective.discriminator_weight."
 )
 
@@ -18,7 +21,7 @@ STALLED = (
 def diagnose(lines: Sequence[Mapping[str, Any]], warmup_steps: int) -> list[str]:
     """Judges the last quarter of the run so far, once the warm-up is long past."""
     now = lines[-1]["step"]
-    if now < max(3 * warmup_steps, 500):
+    if now < max(3 * warmup_steps, 1000):
         return []
     lines = [line for line in lines if line.get("generator_loss") is not None]
     recent = [line for line in lines if line["step"] > 0.75 * now]
@@ -29,7 +32,10 @@ def diagnose(lines: Sequence[Mapping[str, Any]], warmup_steps: int) -> list[str]
     def average(name: str, among: Sequence[Mapping[str, Any]] = recent) -> float:
         return fmean(line[name] for line in among)
 
-    guessing = average("discriminator_loss") > 0.99 * average("constant_guess_loss")
+    # Special tokens are never replaced, and knowing just that beats the constant guess a little.
+    replaced, text = average("share_replaced"), 1 - average("share_special")
+    free = mean(text * entropy(mean(replaced, text)), entropy(replaced))
+    guessing = average("discriminator_loss") > 0.99 * free * average("constant_guess_loss")
     level = bool(before) and average("generator_loss") > 0.997 * average("generator_loss", before)
     signs = {
         COLLAPSED: guessing and average("recall") < 0.001,

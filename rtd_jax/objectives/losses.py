@@ -1,5 +1,6 @@
 """Cross-entropies, and the combined RTD loss. None is computed below float32."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -31,6 +32,11 @@ def binary_cross_entropy(logits: Array, labels: Array) -> Array:
     """-log sigmoid(logit) where the label is true, and -log(1 - sigmoid(logit)) elsewhere."""
     logits = _widened(logits)
     return jax.nn.softplus(jnp.where(labels, -logits, logits))
+
+
+def entropy(share: float) -> float:
+    """The loss of the best constant guess, where `share` of the labels are true."""
+    return -sum(p * math.log(p) for p in (share, 1 - share) if p > 0)
 
 
 def masked_sum(values: Array, mask: Array) -> Array:

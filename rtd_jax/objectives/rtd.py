@@ -25,6 +25,7 @@ from rtd_jax.objectives.losses import (
     binary_cross_entropy,
     combine,
     cross_entropy,
+    entropy,
     loss_counts,
     masked_sum,
     mean,
@@ -91,7 +92,7 @@ class ReplacedTokenDetection:
         steps = Steps(
             masked, guesses, generator_losses, samples, corrupted, replaced, logits, losses
         )
-        sums = self._sums(steps, right, real=segments > 0)
+        sums = self._sums(steps, right, batch)
         if config.correction_weight:
             corrections = discriminator.correct(gather(hidden, masked.positions))
             correction_losses, _ = self._judge(corrections, originals, masked)
@@ -115,12 +116,12 @@ class ReplacedTokenDetection:
             return mean(sums[top], sums[bottom])
 
         share = ratio("replaced", "real")
-        entropy = -sum(p * math.log(p) for p in (share, 1 - share) if p > 0)
         return {name: float(loss) for name, loss in self._losses(sums).items()} | {
-            # The best that a discriminator can do without reading the text.
-            "constant_guess_loss": entropy * ratio("real", "discriminator_count"),
+            # The best that a discriminator can do by giving every token one probability.
+            "constant_guess_loss": entropy(share) * ratio("real", "discriminator_count"),
             "generator_accuracy": ratio("right", "selected"),
             "share_replaced": share,
+            "share_special": ratio("special", "real"),
             "precision": ratio("caught", "flagged"),
             "recall": ratio("caught", "replaced"),
         }
@@ -170,10 +171,12 @@ class ReplacedTokenDetection:
         generator, discriminator = loss_counts(masked.used, real, self.config.reduction)
         return {"generator_count": generator, "discriminator_count": discriminator}
 
-    def _sums(self, steps: Steps, right: Array, real: Array) -> Sums:
+    def _sums(self, steps: Steps, right: Array, batch: Batch) -> Sums:
+        real = batch.segments > 0
         used, flagged = steps.masked.used, real & (steps.logits > 0)
         tallies = {
             "real": real,
+            "special": real & jnp.isin(batch.tokens, jnp.array(self.vocabulary.special_ids)),
             "selected": used,
             "right": right & used,
             "replaced": steps.replaced,

@@ -19,7 +19,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from rtd_jax.config import CheckpointConfig
-from rtd_jax.errors import UserError
+from rtd_jax.errors import Unreachable, UserError
 from rtd_jax.storage import Folder
 
 log = logging.getLogger(__name__)
@@ -32,9 +32,9 @@ _UNFINISHED = ".unfinished"
 class Checkpoints:
     """The `checkpoints/` folder of a workdir. Only the primary host changes it."""
 
-    def __init__(self, folder: Folder, config: CheckpointConfig | None = None) -> None:
+    def __init__(self, folder: Folder, keep: int = CheckpointConfig.keep) -> None:
         self.folder = folder
-        self.config = config or CheckpointConfig()
+        self.keep = keep
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
         self._verified: int | None = None  # the step that this host last fetched and checked
@@ -93,11 +93,14 @@ class Checkpoints:
 
         return jax.tree.map_with_path(take, shapes)
 
-    def save(self, step: int, state: Any) -> None:
-        """Starts writing a state of NumPy arrays in the background."""
+    def save(self, step: int, state: Any, *, lasting: bool = False) -> None:
+        """Starts writing a state of NumPy arrays in the background.
+
+        A lasting checkpoint says so itself, and so survives a resume with other settings.
+        """
         self.wait()
         leaves = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
-        self._saving = self._writer.submit(self._write, step, unflatten_dict(leaves))
+        self._saving = self._writer.submit(self._write, step, unflatten_dict(leaves), lasting)
 
     def check(self) -> None:
         """Raises the error of a save that has failed, without waiting for one that has not."""
@@ -109,7 +112,7 @@ class Checkpoints:
         if saving:
             saving.result()
 
-    def _write(self, step: int, tree: dict[str, Any]) -> None:
+    def _write(self, step: int, tree: dict[str, Any], lasting: bool) -> None:
         folder = self.folder / str(step)
         try:
             self.folder.write(f"{step}{_UNFINISHED}", "")
@@ -119,9 +122,12 @@ class Checkpoints:
             checksums = {name: _checksum(folder.path / name, flush=True) for name in names}
             for name in names:
                 folder.push(name)
-            folder.write_json(_MANIFEST, {"format": FORMAT, "step": step, "sha256": checksums})
-        except Exception as error:  # Orbax and the remote stores raise all kinds
+            manifest = {"format": FORMAT, "step": step, "lasting": lasting, "sha256": checksums}
+            folder.write_json(_MANIFEST, sealed(manifest))
+        except Exception as error:  # Orbax raises all kinds
             self._clear_local(step)
+            if isinstance(error, Unreachable):
+                raise
             cause = str(error).partition(" [")[0]
             raise UserError(
                 f"Could not save step {step} in {self.folder}: {cause}. Earlier checkpoints are "
@@ -132,9 +138,8 @@ class Checkpoints:
         self._retire_old()
 
     def _retire_old(self) -> None:
-        period = self.config.keep_every_steps
-        for step in self.steps()[: -self.config.keep]:
-            if not (period and step % period == 0):
+        for step in self.steps()[: -self.keep]:
+            if not self._manifest(step).get("lasting"):
                 self.folder.write(f"{step}{_UNFINISHED}", "")
                 self.folder.remove(f"{step}/{_MANIFEST}")
         self._clear_unfinished()
@@ -155,16 +160,13 @@ class Checkpoints:
     def _fault(self, step: int) -> str | None:
         """What is wrong with a checkpoint, if anything. A remote one is fetched."""
         folder = self.folder / str(step)
-        try:
-            manifest = json.loads(folder.read(_MANIFEST))
-            version, saved_step, checksums = (manifest[key] for key in ("format", "step", "sha256"))
-            if version > FORMAT:
-                raise UserError(f"{folder} was written by a newer rtd_jax. Upgrade to read it.")
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            return f"{_MANIFEST} is missing or unreadable"
-        if saved_step != step:
-            return f"its manifest is for step {saved_step}"
-        for name, checksum in checksums.items():
+        if not (manifest := self._manifest(step)):
+            return f"{_MANIFEST} is missing or does not match its checksum"
+        if manifest["format"] > FORMAT:
+            raise UserError(f"{folder} was written by a newer rtd_jax. Upgrade to read it.")
+        if manifest["step"] != step:
+            return f"its manifest is for step {manifest['step']}"
+        for name, checksum in manifest["sha256"].items():
             if not folder.has(name):
                 return f"{name} is missing"
             if _checksum(folder.pull(name)) != checksum:
@@ -172,12 +174,27 @@ class Checkpoints:
         self._verified = step
         return None
 
+    def _manifest(self, step: int) -> dict[str, Any]:
+        """Empty unless it is sound."""
+        try:
+            manifest = json.loads(self.folder.read(f"{step}/{_MANIFEST}"))
+        except (FileNotFoundError, ValueError):
+            return {}
+        return manifest if isinstance(manifest, dict) and manifest == sealed(manifest) else {}
+
     def _set_aside(self, step: int) -> Folder:
         name = f"{step}.damaged"
         while (self.folder / name).files():
             name += "+"
         (self.folder / str(step)).move_to(self.folder / name)
         return self.folder / name
+
+
+def sealed(manifest: dict[str, Any]) -> dict[str, Any]:
+    """The manifest with a checksum of its own fields."""
+    fields = {name: value for name, value in manifest.items() if name != "seal"}
+    digest = hashlib.sha256(json.dumps(fields, sort_keys=True).encode())
+    return fields | {"seal": digest.hexdigest()}
 
 
 def _name(path: Any) -> tuple[str, ...]:

@@ -71,7 +71,7 @@ def _leased(folder: Folder) -> Iterator[Callable[[], None]]:
 
     def keep_renewing() -> None:
         while not released.wait(RENEW_SECONDS):
-            with suppress(OSError):  # the next renewal may get through
+            with suppress(Exception):  # if the next renewal gets through, it checks again
                 if not is_ours():
                     lost.set()
                     return

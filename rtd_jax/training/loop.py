@@ -18,7 +18,7 @@ from rtd_jax.batch import Batch, Params
 from rtd_jax.config import RunConfig
 from rtd_jax.errors import Interrupted, UserError
 from rtd_jax.training.checkpoints import Checkpoints
-from rtd_jax.training.hosts import is_primary
+from rtd_jax.training.hosts import is_primary, on_primary
 from rtd_jax.training.metrics import Line, MetricsLog
 from rtd_jax.training.profiling import ProfileWindow
 from rtd_jax.training.step import Report, State
@@ -69,7 +69,7 @@ class Loop:
         self.monitor, self.profile, self.check = monitor, profile, check
         self._signal: int | None = None
         self._unread: deque[tuple[int, Report]] = deque()
-        self._window = _Window()
+        self._window = _Window(compiles=True)
         self._saved_at = time.monotonic()
         self._warned: set[str] = set()
 
@@ -85,30 +85,34 @@ class Loop:
                 step += 1
                 self._unread.append((step, report))
 
-                last = step == trainer.steps
-                logs, evaluates, saves = (
-                    last or step % every == 0
-                    for every in (
-                        config.log.every_steps,
-                        job.evaluate_every,
-                        config.checkpoint.every_steps,
-                    )
-                )
+                logs = self._is_due(step, config.log.every_steps)
+                evaluates = self._is_due(step, job.evaluate_every)
+                lasting = self._is_due(step, config.checkpoint.keep_every_steps)
+                saves = lasting or self._is_due(step, config.checkpoint.every_steps)
                 # Reading the step before, not this one, keeps the devices busy meanwhile.
                 request = self._read_reports(leave=1)
-                if logs or evaluates or saves or request:
-                    request = max(request, self._read_reports(leave=0))
-                    # Weights whose updates have stopped being finite must not oust sound ones.
-                    healthy = not self._window.report.skipped_in_a_row
-                    if logs:
-                        self._log_training(step)
-                    if evaluates:
-                        heldout = self._evaluate(step, state)
-                    if last or request == Request.STOP or (healthy and (saves or request)):
-                        self._save(step, state)
-                    if request == Request.STOP and not last:
-                        raise Interrupted(step, self._signal or signal.SIGTERM)
+                if not (logs or evaluates or saves or request):
+                    continue
+                request = max(request, self._read_reports(leave=0))
+                ends = step == trainer.steps or request == Request.STOP
+                # Weights whose updates have stopped being finite must not oust sound ones.
+                healthy = not self._window.report.skipped_in_a_row
+                if logs:
+                    self._log_training(step)
+                if evaluates:
+                    heldout = self._evaluate(step, state)
+                if ends or (healthy and (saves or request)):
+                    self._save(step, state, lasting)
+                if ends:
+                    on_primary(self.checkpoints.wait)  # no host may leave while the first writes
+                    break
+        if step < trainer.steps:
+            raise Interrupted(step, self._signal or signal.SIGTERM)
         return state, heldout or {"step": step} | job.evaluate(state.params)
+
+    def _is_due(self, step: int, every: int | None) -> bool:
+        """Everything is due at the last step."""
+        return step == self.job.trainer.steps or (every is not None and step % every == 0)
 
     def _request(self) -> Request:
         self.checkpoints.check()
@@ -134,7 +138,8 @@ class Loop:
                     f"Stopped at step {step}: the loss or gradient was not finite for "
                     f"{report.skipped_in_a_row} steps in a row. None of them was applied or saved. "
                     "Train again with a lower optimizer.learning_rate, a longer "
-                    "optimizer.warmup_steps, or hardware.dtype=float32."
+                    "optimizer.warmup_steps, or hardware.dtype=float32. To keep what was learned, "
+                    "give this workdir as the model for a run in a new one."
                 )
         return request
 
@@ -148,7 +153,7 @@ class Loop:
             "learning_rate": float(window.report.learning_rate),
             "gradient_norm": float(window.report.gradient_norm),
             "skipped_steps": int(window.report.skipped),
-            "tokens_per_second": window.steps * self.job.tokens_per_step / window.seconds(),
+            "tokens_per_second": window.steps_per_second() * self.job.tokens_per_step,
         }
         earlier = [each for each in self.metrics.lines if each["split"] == "train"]
         if warnings := [w for w in self.job.diagnose([*earlier, line]) if w not in self._warned]:
@@ -169,11 +174,12 @@ class Loop:
             self.monitor.show(line)
         return {"step": step} | figures
 
-    def _save(self, step: int, state: State) -> None:
+    def _save(self, step: int, state: State, lasting: bool) -> None:
+        self.checkpoints.wait()  # or the host would hold two copies
         arrays = self.job.trainer.layout.to_host(state)
         if self.metrics:
             self.metrics.publish()  # first, so that no checkpoint is ahead of the record
-            self.checkpoints.save(step, arrays)
+            self.checkpoints.save(step, arrays, lasting=lasting)
         self._saved_at = time.monotonic()
 
     @contextmanager
@@ -208,16 +214,18 @@ class _Window:
 
     report: Report  # the latest
 
-    def __init__(self) -> None:
+    def __init__(self, *, compiles: bool = False) -> None:
         self.sums: Counter[str] = Counter()
-        self.steps = 0
+        self.steps = -compiles  # the step that compiles is not timed
         self.began = time.monotonic()
 
     def add(self, report: Report) -> None:
         self.report = report
         self.steps += 1
+        if not self.steps:
+            self.began = time.monotonic()
         if not report.skipped_in_a_row:
             self.sums.update({name: float(value) for name, value in report.sums.items()})
 
-    def seconds(self) -> float:
-        return time.monotonic() - self.began
+    def steps_per_second(self) -> float:
+        return self.steps / (time.monotonic() - self.began) if self.steps else math.nan

@@ -3,9 +3,11 @@
 import json
 import math
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rtd_jax.errors import Unreachable
 from rtd_jax.storage import Folder
 
 Line = dict[str, Any]
@@ -61,7 +63,8 @@ class MetricsLog:
         self._write_event(line)
         self._events.flush()
         if time.monotonic() - self._published > _PUBLISH_SECONDS:
-            self.publish()
+            with suppress(Unreachable):  # the next upload has these lines too
+                self.publish()
 
     def publish(self) -> None:
         self._events.flush()

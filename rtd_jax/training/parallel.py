@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from rtd_jax.training.step import Feed, State
 
@@ -16,7 +16,7 @@ AXIS = "devices"
 def device_mesh(devices: Sequence[Any] | None = None) -> Mesh:
     """All devices in a line, host by host, so that each host has one run of a batch's rows."""
     in_order = sorted(devices or jax.devices(), key=lambda device: device.process_index)
-    return Mesh(np.array(in_order), (AXIS,))
+    return Mesh(np.array(in_order), (AXIS,), axis_types=(AxisType.Auto,))
 
 
 class Layout:

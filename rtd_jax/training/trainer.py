@@ -24,6 +24,11 @@ def rows_per_device(rows: int, devices: int) -> int:
     return rows // devices
 
 
+def fitting_microbatch(rows: int, limit: int) -> int:
+    """The largest size up to `limit` that splits a device's rows evenly."""
+    return max(size for size in range(1, min(limit, rows) + 1) if rows % size == 0)
+
+
 class Trainer:
     """`rows` is the size of the global batch, and `microbatch_size` the most a device takes."""
 
@@ -38,8 +43,7 @@ class Trainer:
         microbatch_size: int | None = None,
     ) -> None:
         each = rows_per_device(rows, layout.devices)
-        limit = min(microbatch_size or each, each)
-        self.microbatch_size = max(size for size in range(1, limit + 1) if each % size == 0)
+        self.microbatch_size = fitting_microbatch(each, microbatch_size or each)
         self.objective, self.layout, self.steps, self.rows = objective, layout, steps, rows
         self.function = Step(objective, optimizer, steps, each // self.microbatch_size)
         self.shapes: State = jax.eval_shape(self.function.init, 0)

@@ -66,7 +66,8 @@ class TrainingProgress:
         if line["split"] == "heldout":
             messages.print(f"step {line['step']} held out:  {figures}", soft_wrap=True)
             return
-        speed = f"{line['tokens_per_second']:,.0f} tokens/s"
+        rate = line["tokens_per_second"]  # NaN if the only step so far was the one that compiles
+        speed = f"{rate:,.0f} tokens/s" if rate > 0 else ""
         self._latest = f"loss {line['loss']:.3f}  {speed}"
         if not self._live:
             text = f"step {line['step']}/{self._last}:  {figures}  {speed}  {self._left}"

@@ -59,7 +59,7 @@ def _heldout(texts: Sequence[Corpus]) -> list[Stream]:
         return streams
     log.warning(
         'No document was held out, so the "held-out" figures are on training text and flatter '
-        "the model. Give more documents, or a larger held-out share."
+        "the model. Prepare more documents, or hold out a larger share of them."
     )
     return [text.train for text in texts]
 

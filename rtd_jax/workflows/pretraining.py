@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -25,7 +26,6 @@ from rtd_jax.recipes import freeze, get_config
 from rtd_jax.specs import PairSpec, pair_spec
 from rtd_jax.storage import Folder, Location
 from rtd_jax.training import hosts
-from rtd_jax.training.checkpoints import Checkpoints
 from rtd_jax.training.loop import Job
 from rtd_jax.training.optimizer import warmup_steps
 from rtd_jax.training.parallel import Layout
@@ -73,6 +73,8 @@ def pretrain(
     names = corpora.as_list(data)
     if init_generator and not init:
         raise UserError("--init-generator needs --init, which names the discriminator.")
+    if any(Folder(workdir).path == Path(name).absolute() for name in names):
+        raise UserError(f"{workdir} is both the data and the workdir. Give the run its own folder.")
     find_platform(recipe.hardware.platform)
     rows_per_device(recipe.train.batch_size, jax.device_count())
     if not init:  # before any slow work; the size of the vocabulary does not matter yet
@@ -134,7 +136,7 @@ def _start(
             weights.update(leaf.tobytes())
         return Start(model.name, pair, model.tokenizer, params, weights.hexdigest()[:32])
     earlier = run.earlier
-    if earlier and earlier.notes["init"] and Checkpoints(run.folder / "checkpoints").steps():
+    if earlier and earlier.notes["init"]:
         # The run needs that model no more, so it resumes even if the model is gone.
         tokenizer = corpora.load_tokenizer(str(run.folder))
         return Start(earlier.notes["init"], earlier.pair, tokenizer, None, earlier.inputs["init"])
@@ -148,6 +150,10 @@ def _corpora(
     if texts := corpora.open_corpora(names):
         owner = start.name if start else names[0]
         corpora.require_tokenizer(texts, names, tokenizer or texts[0].tokenizer, owner)
+        log.info(
+            f"Using the prepared corpus as it is, with its {texts[0].tokenizer.vocabulary.size:,} "
+            "kinds of token. Of the settings tokenizer.* and data.*, only data.weights applies."
+        )
         return texts
 
     def prepare() -> None:

@@ -16,7 +16,7 @@ from rtd_jax.training.checkpoints import Checkpoints
 from rtd_jax.training.lock import locked
 from rtd_jax.training.loop import Job, Loop
 from rtd_jax.training.metrics import Line, MetricsLog, without_nan
-from rtd_jax.training.optimizer import learning_rate
+from rtd_jax.training.optimizer import learning_rate, warmup_steps
 from rtd_jax.training.profiling import ProfileWindow
 from rtd_jax.training.step import State
 from rtd_jax.training.workdir import Record
@@ -41,7 +41,8 @@ def open_run(location: Location, kind: str, config: RunConfig) -> Iterator["Run"
                 checks.append(stack.enter_context(locked(folder)))
             except OSError as error:
                 raise UserError(f"Cannot write in the workdir {folder}: {error}.") from None
-            return workdir.is_workdir(folder)
+            # With no checkpoint there is nothing to resume, so other settings start afresh.
+            return workdir.is_workdir(folder) and bool(Checkpoints(folder / "checkpoints").steps())
 
         earlier = None
         if hosts.on_primary(take):
@@ -57,7 +58,7 @@ def open_run(location: Location, kind: str, config: RunConfig) -> Iterator["Run"
 @dataclass(frozen=True)
 class Run:
     folder: Folder
-    earlier: Record | None  # what the workdir held when it was opened
+    earlier: Record | None  # of the run that is being resumed
     check_lock: Callable[[], None]
 
     def train(
@@ -73,12 +74,17 @@ class Run:
         """
         if self.earlier:
             workdir.require_same_inputs(self.folder, self.earlier.inputs, record.inputs)
-        checkpoints = Checkpoints(self.folder / "checkpoints", job.config.checkpoint)
+        checkpoints = Checkpoints(self.folder / "checkpoints", job.config.checkpoint.keep)
         step = hosts.on_primary(lambda: checkpoints.latest_sound(tidy=True))
         hosts.on_primary(lambda: self._describe(record, tokenizer))
         self.require_shared("config.json")
 
         trainer, primary = job.trainer, hosts.is_primary()
+        if (warmup := warmup_steps(job.config.optimizer, trainer.steps)) > trainer.steps / 2:
+            log.warning(
+                f"The warm-up has {warmup:,} steps and the whole run {trainer.steps:,}, so the "
+                "learning rate stays far below optimizer.learning_rate. Lower optimizer.warmup_steps."
+            )
         reporting = leaving_report(self.folder) if primary else nullcontext()
         with reporting, trainer.explaining_memory(), ExitStack() as stack:
             if step is None:
@@ -104,7 +110,7 @@ class Run:
         """Writes the record, and the tokenizer unless a checkpoint already relies on it."""
         workdir.write_record(self.folder, record)
         stored = self.folder / "tokenizer"
-        if not Checkpoints(self.folder / "checkpoints").steps() or not stored.files():
+        if not self.earlier or not stored.files():
             stored.path.mkdir(parents=True, exist_ok=True)
             tokenizer.save(stored.path)
             stored.push_all()

@@ -19,6 +19,7 @@ from rtd_jax.storage import is_remote
 
 # What systems and editors leave beside people's files.
 _HIDDEN = re.compile(r"\..*|~\$.*|.*~|__MACOSX|desktop\.ini|Thumbs\.db", re.IGNORECASE)
+_OURS = (("run.lock",), ("corpus.json", "tokenizer.json"))  # files that mark a folder we wrote
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -85,6 +86,8 @@ def _walk(folder: Path, log: ReadLog) -> Iterator[File]:
 def _found(path: Path, log: ReadLog) -> Iterator[File]:
     if _HIDDEN.fullmatch(path.name):
         log.skip("hidden file or folder", Origin(str(path), 0))
+    elif any(all((path / name).is_file() for name in marks) for marks in _OURS):
+        log.skip("workdir or prepared corpus", Origin(str(path), 0))
     elif path.is_dir():
         yield from _walk(path, log)
     elif path.is_file():
