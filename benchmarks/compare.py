@@ -56,13 +56,17 @@ def main() -> None:
 
     seconds = {name: [each["step_seconds"] for each in results[name]] for name in runs}
     memory = {name: max(each["peak_memory_mb"] for each in results[name]) for name in runs}
+    speedups = {}
     for name in runs:
-        print(f"{name:22}{statistics.median(seconds[name]):8.3f} s a step{memory[name]:8.0f} MB")
-    peer = min(set(runs) - {"rtd_jax"}, key=lambda name: statistics.median(seconds[name]))
-    ratios = [theirs / ours for theirs, ours in zip(seconds[peer], seconds["rtd_jax"], strict=True)]
+        rounds = [a / b for a, b in zip(seconds[name], seconds["rtd_jax"], strict=True)]
+        speedups[name] = statistics.median(rounds)
+        print(
+            f"{name:22}{statistics.median(seconds[name]):7.3f} s a step{memory[name]:7.0f} MB"
+            f"{speedups[name]:7.2f} × our time ({min(rounds):.2f} to {max(rounds):.2f})"
+        )
+    peer = min(set(runs) - {"rtd_jax"}, key=speedups.__getitem__)
     print(
-        f"rtd_jax is {statistics.median(ratios):.2f} times as fast as the {peer} "
-        f"(rounds: {', '.join(f'{ratio:.2f}' for ratio in ratios)}), "
+        f"rtd_jax is {speedups[peer]:.2f} times as fast as the {peer}, "
         f"with {memory['rtd_jax'] / memory[peer]:.0%} of its memory."
     )
 

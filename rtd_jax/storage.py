@@ -168,7 +168,8 @@ class Folder:
 
     def _ask(self, operation: str, *arguments: str, **options: Any) -> Any:
         """Calls the store, again if need be. Stores raise all kinds of errors, so we sort them."""
-        for pause in (*RETRY_SECONDS, None):
+        pauses = list(RETRY_SECONDS)
+        while True:
             try:
                 return getattr(self._store, operation)(*arguments, **options)
             except FileNotFoundError:
@@ -176,9 +177,9 @@ class Folder:
             except Exception as error:
                 if _needs_mending(error):
                     raise UserError(f"Cannot use {self}: {error}") from error
-                if pause is None:
+                if not pauses:
                     raise Unreachable(f"{self} does not answer: {error}") from error
-                time.sleep(pause)
+                time.sleep(pauses.pop(0))
 
 
 def _needs_mending(error: Exception) -> bool:

@@ -46,14 +46,6 @@ def test_a_signal_to_one_host_stops_both_and_the_same_command_resumes(tmp_path, 
     kill_one(0, moment="Resuming")
 
 
-def test_two_hosts_share_a_workdir_in_an_object_store(tmp_path, text_file, bucket, smoke_run):
-    with two_hosts(RTD + pretrain_arguments(text_file, f"{bucket}/run"), tmp_path) as processes:
-        for process in processes:
-            finish(process)
-    assert saved_steps(f"{bucket}/run") == [10, 20]
-    assert metrics(f"{bucket}/run")[-1] == pytest.approx(metrics(smoke_run)[-1], abs=1e-3)
-
-
 def test_a_mistake_that_the_first_host_finds_ends_both(tmp_path):
     command = RTD + pretrain_arguments(tmp_path / "absent.txt", tmp_path / "run")
     with two_hosts(command, tmp_path) as processes:

@@ -24,6 +24,7 @@ from rtd_jax.nn.networks import RTD as Networks
 from rtd_jax.objectives.rtd import ReplacedTokenDetection
 from rtd_jax.recipes import with_profile
 from rtd_jax.specs import pair_spec
+from rtd_jax.storage import Folder
 from rtd_jax.training.parallel import AXIS, Layout
 from rtd_jax.training.step import Feed, Step
 from rtd_jax.training.trainer import fitting_microbatch
@@ -62,14 +63,16 @@ def test_two_processes_give_the_same_gradients(tmp_path, one_device):
     assert len(check_gradients(tmp_path / "out", one_device)) == 3
 
 
-def test_a_checkpoint_passes_from_layout_to_layout(tmp_path, smoke_run, text_file, rtd):
-    """Each leg redoes the end of the same run, from a checkpoint that the leg before it wrote."""
-    workdir = shutil.copytree(smoke_run, tmp_path / "run")
+def test_a_checkpoint_passes_from_layout_to_layout(tmp_path, smoke_run, text_file, rtd, bucket):
+    """Each leg redoes the end of a run in an object store, from where the leg before it saved."""
+    workdir = Folder(f"{bucket}/run")
+    shutil.copytree(smoke_run, workdir.path)
+    workdir.push_all()
+    workdir.drop_mirror()
 
     def leg(back_to, **settings):
-        for folder in (workdir / "checkpoints").iterdir():
-            if int(folder.name) > back_to:
-                shutil.rmtree(folder)
+        for step in range(back_to + 1, 21):
+            (workdir / f"checkpoints/{step}").clear()
         saving = {"checkpoint_every_steps": 2, "checkpoint_keep": 9}
         return pretrain_arguments(text_file, workdir, **saving, **settings)
 
@@ -83,8 +86,8 @@ def test_a_checkpoint_passes_from_layout_to_layout(tmp_path, smoke_run, text_fil
     status, _, messages = rtd(*leg(16, parallel_mode="jit", hardware_microbatch_size=2))
     assert status == 0 and "Resuming from step 16" in messages
 
-    assert_close(saved_state(workdir), saved_state(smoke_run), 1e-4)
-    assert metrics(workdir)[-1] == pytest.approx(metrics(smoke_run)[-1], abs=1e-3)
+    assert_close(saved_state(str(workdir)), saved_state(smoke_run), 1e-4)
+    assert metrics(str(workdir))[-1] == pytest.approx(metrics(smoke_run)[-1], abs=1e-3)
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])

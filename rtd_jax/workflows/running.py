@@ -83,7 +83,7 @@ class Run:
         if (warmup := warmup_steps(job.config.optimizer, trainer.steps)) > trainer.steps / 2:
             log.warning(
                 f"The warm-up has {warmup:,} steps and the whole run {trainer.steps:,}, so the "
-                "learning rate stays far below optimizer.learning_rate. Lower optimizer.warmup_steps."
+                "learning rate stays far below its setting. Lower optimizer.warmup_steps."
             )
         reporting = leaving_report(self.folder) if primary else nullcontext()
         with reporting, trainer.explaining_memory(), ExitStack() as stack:

@@ -1,0 +1,43 @@
+"""Workdirs of format version 1, which every later release must open. Never make them anew."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from runs import TESTS, metrics, saved_steps
+
+import rtd_jax
+
+FIXTURE = TESTS / "fixtures/workdir-v1"
+EXPECTED = json.loads((FIXTURE / "expected.json").read_text())
+
+
+def test_a_stored_pre_training_run_scores_as_it_did():
+    result = rtd_jax.load(FIXTURE / "pretrained").score(EXPECTED["text"])
+    assert result["tokens"] == EXPECTED["tokens"]
+    np.testing.assert_allclose(result["replaced_probability"], EXPECTED["replaced"], atol=1e-5)
+
+
+def test_a_stored_fine_tuning_run_predicts_as_it_did():
+    result = rtd_jax.load(FIXTURE / "finetuned").predict(EXPECTED["text"])
+    assert result["probabilities"] == pytest.approx(EXPECTED["probabilities"], abs=1e-5)
+
+
+def test_a_stored_run_resumes_with_its_optimizer_state(tmp_path, rtd):
+    """It was stopped at step 4 of 8. The expected loss is that of the run that was not."""
+    workdir = shutil.copytree(FIXTURE / "pretrained", tmp_path / "run")
+    recipe = FIXTURE / "recipe.py"
+    status, _, _ = rtd(
+        "pretrain", "--config", recipe, "--data", workdir / "corpus", "--workdir", workdir
+    )
+    assert status == 0 and saved_steps(workdir) == [4, 8]
+    assert metrics(workdir)[-1]["loss"] == pytest.approx(EXPECTED["final_loss"], rel=1e-4)
+
+
+def test_a_workdir_of_a_later_format_is_refused(tmp_path):
+    workdir = shutil.copytree(FIXTURE / "pretrained", tmp_path / "run")
+    record = json.loads((workdir / "config.json").read_text())
+    (workdir / "config.json").write_text(json.dumps(record | {"rtd_jax_workdir": 2}))
+    with pytest.raises(rtd_jax.UserError, match="newer rtd_jax"):
+        rtd_jax.load(workdir)
