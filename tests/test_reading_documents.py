@@ -33,6 +33,7 @@ from rtd_jax.data.reading import (
     passages,
     read_documents,
     read_lines,
+    read_texts,
 )
 from rtd_jax.errors import UserError
 from rtd_jax.storage import Folder
@@ -265,6 +266,7 @@ def test_remote_files_folders_and_globs_are_read(bucket):
         {"title": "Of boats and gulls", "Content": "The ferry waits."},
         {"id": "a1", "utterance": "The ferry waits."},
         {"anything": "The ferry waits."},
+        {"document": "a17.pdf", "content": "The ferry waits."},
     ],
 )
 def test_an_obvious_text_field_is_found(tmp_path, fields):
@@ -308,6 +310,8 @@ REFUSED = [
     ("a.txt", "a", {"encoding": "zlib"}, r"no text encoding 'zlib'"),
     ("a.parquet", as_parquet(DOCUMENTS)[:-20], {}, r"not a whole Parquet file"),
     ("a.jsonl", '{"q":"is it far","a":"not so far"}', {}, r"'q', 'a' holds.*--text-field"),
+    ("a.csv", "article,note\nA17,The ferry waits.\n", {}, r"'article', 'note' holds"),
+    ("a.json", '{"about":"Of the sea","data":[{"text":"It is far."}]}', {}, r"'data' holds"),
     ("a.jsonl", '{"body":"a"}', {"text_field": "bod"}, r"Did you mean 'body'\?"),
     ("a.jsonl", '{"text":"a"}\n{"text":{"en":"b"}}', {}, r"line 2: 'text' holds .* not text"),
     ("a.csv", "The ferry waits for the tide.\nSo do we.\n", {}, r"not like a header"),
@@ -339,6 +343,16 @@ def test_lines_keep_blanks_and_spaces_and_end_only_at_line_breaks(tmp_path):
     expected = [" é ", "", "b\u2028c\x0c", "d"]
     found = list(read_lines(path, ReadConfig(), ReadLog()))
     assert found == [(Origin(path, n), text) for n, text in enumerate(expected, start=1)]
+
+
+@pytest.mark.parametrize(
+    ("name", "save_as"),
+    [("a.txt", "\n".join), ("a.jsonl", as_jsonl), ("a.csv", as_csv), ("a.parquet", as_parquet)],
+)
+def test_each_line_or_record_is_one_text_even_if_it_is_empty(tmp_path, name, save_as):
+    texts = ['It said "no", twice.', "", "Möwen"]
+    path = save(tmp_path / name, save_as(texts))
+    assert list(read_texts(str(path), DataConfig(), ReadLog())) == texts
 
 
 def test_the_digest_follows_contents_and_not_names(tmp_path):

@@ -71,6 +71,12 @@ def test_a_single_column_keeps_its_commas(tmp_path, title):
     assert rows(found) == [("yes, please",), ("no, thanks",), ('a "b"',)]
 
 
+def test_a_row_whose_label_is_a_usual_column_name_is_not_the_header(tmp_path):
+    text = "id,comment,kind\r\r\n1,a fine day,news\r\r\n2,nice,review\r\r\n"  # csv on Windows
+    expected = [("1", "a fine day", "news"), ("2", "nice", "review")]
+    assert rows(table(tmp_path, "a.csv", text)) == expected
+
+
 def test_records_know_their_lines_and_skips_are_counted(tmp_path):
     log = ReadLog()
     found = table(tmp_path, "a.csv", 'Survey\ntext,label\n"a\nb",1\n,\n\nc,2\n', log=log)

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 import rtd_jax
+from rtd_jax.config import ReadConfig
 from rtd_jax.errors import UserError
 from rtd_jax.views.score import show_score
 from rtd_jax.workflows import scoring
@@ -44,6 +45,11 @@ def test_probabilities_and_scores_are_transformers(model, stock, folder):
         )
         pieces = [text[start:end] for start, end in result["offsets"]]
         assert pieces == [token.removeprefix("##") for token in result["tokens"]]
+
+
+def test_a_record_is_scored_by_its_text_and_not_by_its_syntax(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"id": 1, "text": "a meal"}\n')
+    assert list(scoring.read_texts(str(tmp_path / "a.jsonl"), ReadConfig())) == ["a meal"]
 
 
 def test_a_special_tokens_name_is_scored_as_text(model):

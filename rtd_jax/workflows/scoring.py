@@ -1,15 +1,15 @@
 """Reads texts of any length with a model: how plausible they are, and their embeddings."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import islice, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from rtd_jax.config import ReadConfig
+from rtd_jax.config import DataConfig, ReadConfig
+from rtd_jax.data import reading
 from rtd_jax.data.pieces import Piece
-from rtd_jax.data.reading import ReadLog, read_lines
 from rtd_jax.errors import UserError
 from rtd_jax.workflows.forward import Forward
 from rtd_jax.workflows.loading import Stored
@@ -67,9 +67,9 @@ def score(stored: Stored, texts: Iterable[str]) -> Iterator[Score]:
 
 
 def read_texts(source: str, config: ReadConfig) -> Iterator[str]:
-    """Every line of a file, blank ones too, so that results line up with it."""
-    log = ReadLog()
-    yield from (line for _, line in read_lines(source, config, log))
+    """The text of every line or record of a source."""
+    log = reading.ReadLog()
+    yield from reading.read_texts(source, DataConfig(**asdict(config)), log)
     log.report()
 
 

@@ -1,7 +1,7 @@
 """Reads sources as people save them: the one layer between users' files and every command."""
 
 from rtd_jax.data.reading.digest import describe_sources
-from rtd_jax.data.reading.documents import read_documents
+from rtd_jax.data.reading.documents import read_documents, read_texts
 from rtd_jax.data.reading.log import Origin, ReadLog
 from rtd_jax.data.reading.numbers import parse_numbers
 from rtd_jax.data.reading.passages import Passage
@@ -21,4 +21,5 @@ __all__ = [
     "read_json_values",
     "read_lines",
     "read_table",
+    "read_texts",
 ]

@@ -15,7 +15,7 @@ from rtd_jax.data.reading.formats import with_formats
 from rtd_jax.data.reading.layout import could_be_name
 from rtd_jax.data.reading.log import Origin, ReadLog, option
 from rtd_jax.data.reading.passages import Fragment, Passage, cut_passages
-from rtd_jax.data.reading.readers import file_table, read_table
+from rtd_jax.data.reading.readers import file_table, format_of, read_lines, read_table
 from rtd_jax.data.reading.table import TEXT_NAMES, Table
 from rtd_jax.data.reading.tfds import is_tfds, open_split
 from rtd_jax.errors import UserError
@@ -33,6 +33,17 @@ _SHORT = 2**17  # a file with fewer characters may well be one document
 def read_documents(sources: Sequence[str], config: DataConfig, log: ReadLog) -> Iterator[Passage]:
     """The passages of every document, in order. Memory does not grow with a text file's size."""
     return cut_passages(_fragments(sources, config, log))
+
+
+def read_texts(source: str, config: DataConfig, log: ReadLog) -> Iterator[str]:
+    """A text for each line or record, empty ones too, so that results line up with the source."""
+    if format_of(source, config) == "text":
+        yield from (line for _, line in read_lines(source, config, log))
+        return
+    table = read_table(source, config, log)
+    field = _text_field(table, config)
+    log.use(table.origin.file, text_field=field)
+    yield from (_as_text(fields[field], origin, field) or "" for origin, fields in table)
 
 
 def _fragments(sources: Sequence[str], config: DataConfig, log: ReadLog) -> Iterator[Fragment]:
@@ -121,7 +132,9 @@ def _text_field(table: Table, config: DataConfig) -> str:
     sample = [record.fields for record in islice(table.raw_records(), 100)]
     named = [column for name in TEXT_NAMES if (column := table.find(name))]
     prose = [c for c in table.columns if any(_is_prose(fields[c]) for fields in sample)]
-    obvious = table.columns if len(table.columns) == 1 else named or prose
+    # A name is not enough where the prose is elsewhere: `article` may hold an article's number.
+    obvious = [column for column in named if column in prose] or named + prose
+    obvious = list(table.columns) if len(table.columns) == 1 else obvious
     if len(obvious) != 1:
         raise UserError(
             f"{table.origin}: it is not clear which of {table.listing()} holds the text. "
@@ -137,6 +150,9 @@ def _text_field(table: Table, config: DataConfig) -> str:
 
 
 def _is_prose(value: Any) -> bool:
+    """Nested prose counts too, or a title beside a list of paragraphs would pass for the text."""
+    if isinstance(value, dict | list):
+        return any(map(_is_prose, value.values() if isinstance(value, dict) else value))
     return isinstance(value, str) and (len(value.split()) > 2 or not value.isascii())
 
 

@@ -114,6 +114,8 @@ def _header(rows: list[_Row]) -> _Row:
     sparse = len(first.cells) == 1 or "" in first.cells[1:]
     for above, row in zip([None, *top], top, strict=False):
         set_apart = above is not None and row.line > above.line + 1
+        if any(cell.strip().isdigit() for cell in row.cells):  # data, as in `2,nice,review`
+            continue
         if _has_known_name(row) and (row.line < first.line or set_apart or sparse):
             return row
     mostly_even = 2 * sum(row.width >= len(first.cells) for row in rows) > len(rows)
