@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from word_corpus import UNK, make_corpus, stored_documents, word_tokenizer, write_documents
 
+import rtd_jax
 from rtd_jax.config import DataConfig
 from rtd_jax.data import preparing
 from rtd_jax.data.corpus import Corpus, is_corpus
@@ -150,11 +151,19 @@ def test_training_text_is_never_empty(tmp_path):
     assert corpus.heldout.tokens == corpus.summary["heldout_tokens"] == 0
 
 
-def test_duplicates_are_dropped_and_counted_when_asked(tmp_path):
+def test_duplicates_are_dropped_and_counted_when_asked(tmp_path, caplog):
+    caplog.set_level("INFO", "rtd_jax")
     long = list(range(5, 1000)) * 6
     corpus = make_corpus(tmp_path, [[5, 6], long, [5], [5, 6], long, [6]], deduplicate=True)
     assert stored_documents(corpus.train) == [[5, 6], long, [5], [6]]
     assert corpus.summary["duplicates_dropped"] == 2
+    assert "Dropped 2 duplicate document(s)." in caplog.messages
+
+
+def test_reading_is_reported_once_though_a_tokenizer_is_trained_first(tmp_path, caplog):
+    (tmp_path / "a.jsonl").write_text('{"text": "The ferry waits."}\n{"text": ""}\n')
+    rtd_jax.prepare(tmp_path / "a.jsonl", tmp_path / "corpus")
+    assert caplog.text.count("Skipped 1 (record without text)") == 1
 
 
 def test_no_text_is_an_error_that_leaves_nothing(tmp_path):

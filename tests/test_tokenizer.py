@@ -249,6 +249,13 @@ def test_roles_are_found_and_no_model_can_spell_a_special_token(tmp_path, kind):
     assert_survives_saving(tokenizer, tmp_path / "saved", ["a s a a a plain", "s"])
 
 
+def test_a_japanese_bert_is_not_given_the_rules_of_another(tmp_path):
+    (tmp_path / "vocab.txt").write_text(BERT_WORDS.replace(" ", "\n"), encoding="utf-8")
+    write(tmp_path, tokenizer_config={"tokenizer_class": "BertJapaneseTokenizer"})
+    with pytest.raises(UserError, match="has a BertJapaneseTokenizer"):
+        Tokenizer.load(tmp_path)
+
+
 def test_a_missing_role_is_named(tmp_path):
     write_odd_tokenizer(tmp_path, "words")
     with pytest.raises(UserError, match="no mask_token"):

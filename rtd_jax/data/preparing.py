@@ -272,5 +272,7 @@ def _warn(summary: dict[str, Any], tokenizer: Tokenizer) -> None:
             f"{summary['unknown_rate']:.1%} of the tokens are unknown to the tokenizer "
             f"({tokenizer.name}). Train one on this text, with a vocabulary large enough for it."
         )
+    if count := summary["duplicates_dropped"]:
+        logger.info(f"Dropped {count:,} duplicate document(s).")
     if count := summary["documents_without_tokens"]:
         logger.warning(f"Left out {count:,} document(s) of characters that the tokenizer removes.")

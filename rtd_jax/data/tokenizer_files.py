@@ -74,6 +74,11 @@ def _read_settings(path: Path) -> Settings:
 
 
 def _build(file: Path, settings: Settings) -> tokenizers.Tokenizer:
+    if settings.get("family") == "bertjapanese":  # BERT's rules would give other ids, unnoticed
+        raise UserError(
+            f"{file.parent} has a BertJapaneseTokenizer, whose rules are code in transformers and "
+            "cannot be read from its files. Use another tokenizer, or a model that has another."
+        )
     if file.suffix == ".txt":
         lines = file.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")
         vocabulary = {token: index for index, token in enumerate(lines)}

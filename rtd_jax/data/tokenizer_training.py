@@ -38,9 +38,12 @@ WORD = re.compile(r"[一-鿿]|[^\s一-鿿]+")  # for the report: a Chinese chara
 
 
 def train_tokenizer(
-    sources: Sequence[str], config: TokenizerConfig, data: DataConfig
+    sources: Sequence[str], config: TokenizerConfig, data: DataConfig, *, read_again: bool = False
 ) -> tuple[Tokenizer, dict[str, Any]]:
-    """A new tokenizer, and a report on how it fits the text."""
+    """A new tokenizer, and a report on how it fits the text.
+
+    With `read_again`, it is left to the caller's own pass to say how the sources were read.
+    """
     smallest = len(SPECIALS) + (256 if config.kind == "bpe" else 16)
     if config.vocab_size < smallest:
         raise UserError(
@@ -50,7 +53,8 @@ def train_tokenizer(
     log = ReadLog()
     size = int(np.clip(SAMPLE_PER_ENTRY[config.kind] * config.vocab_size, *SAMPLE_LIMITS))
     sample = draw_sample((passage.text for passage in read_documents(sources, data, log)), size)
-    log.report()
+    if not (read_again and sample):
+        log.report()
     if not sample:
         raise UserError(f"There is no text in {', '.join(map(str, sources))} to train on.")
     train = {"wordpiece": _train_wordpiece, "bpe": _train_bpe, "unigram": _train_unigram}

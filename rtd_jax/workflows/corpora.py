@@ -160,7 +160,7 @@ def _prepare(
 ) -> dict[str, Any]:
     if isinstance(tokenizer, TokenizerConfig):
         log.info(f"Training a tokenizer of up to {tokenizer.vocab_size:,} tokens.")
-        tokenizer, _ = tokenizer_training.train_tokenizer(sources, tokenizer, data)
+        tokenizer, _ = tokenizer_training.train_tokenizer(sources, tokenizer, data, read_again=True)
     with counting("tokens prepared") as progress:
         summary = preparing.prepare(sources, out, tokenizer, data, progress)
     log.info(f"Prepared {summary['documents']:,} documents, {summary['tokens']:,} tokens.")
