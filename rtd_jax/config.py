@@ -107,13 +107,13 @@ class ReadConfig:
     encoding: str | None = None
     delimiter: str | None = None
     tfds_dir: str | None = None
+    text_field: str | None = None
 
 
 @dataclass(frozen=True)
 class DataConfig(ReadConfig):
     """How sources become a corpus, and how corpora are mixed."""
 
-    text_field: str | None = None
     documents: Separator = "auto"
     deduplicate: bool = False
     heldout_share: BelowOne = 0.01
@@ -199,7 +199,6 @@ class FinetuneTrainConfig:
 class TaskConfig(ReadConfig):
     """Where a task finds its examples in a file, and how it cuts them."""
 
-    text_field: str | None = None
     pair_field: str | None = None
     label_field: str | None = None
     decimal: Literal["auto", "point", "comma"] = "auto"

@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -113,6 +114,12 @@ def test_each_line_or_record_of_a_file_gets_one_prediction(reviews, tmp_path):
     assert predict(stored, []) == []
     with pytest.raises(UserError, match="input 2 has 2 text"):
         predict(stored, ["film", ("a", "pair")])
+
+
+def test_a_tab_makes_a_pair_for_a_model_that_was_tuned_elsewhere(reviews, tmp_path):
+    stored = replace(load_model(reviews[0]["workdir"]), run=None)
+    inputs = read_inputs(stored, write(tmp_path, "a.txt", "film\tgood\nplot\n"), ReadConfig())
+    assert [example.texts for example in inputs] == [("film", "good"), ("plot",)]
 
 
 def test_a_fine_tuned_model_learns_values_in_any_unit_from_pairs(reviews, tmp_path):

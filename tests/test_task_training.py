@@ -123,6 +123,7 @@ def test_by_default_each_layer_learns_at_four_fifths_of_the_rate_above():
         ("bert", "mlm", "classification", {"dense": "the pooler"}),
         ("bert", "mlm", "tagging", {}),
         ("bert", "classification", "regression", {"dense": "dense"}),
+        ("bert", "regression", "regression", {"dense": "dense"}),
         ("electra", "rtd", "classification", {}),
         ("modernbert", "mlm", "tagging", {"dense": "dense", "norm": "norm"}),
         ("modernbert", "rtd", "classification", {}),

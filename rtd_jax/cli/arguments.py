@@ -88,7 +88,7 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument("--seed", type=_whole, default=0, help="another seed masks other tokens")
 
     sub = command(commands.score)
-    _add_texts(sub, "a file with one text on each line, or - for standard input")
+    _add_texts(sub, "a file with one text on each line or in each record, or - for standard input")
 
     sub = command(commands.finetune)
     sub.add_argument("model", metavar="MODEL", help=_MODEL)
@@ -154,12 +154,12 @@ def _add_reading(sub: argparse.ArgumentParser) -> Any:
     group.add_argument("--encoding", metavar="NAME", help="such as utf-8 or cp1254")
     group.add_argument("--delimiter", metavar="CHARACTER", help="between the cells of a table")
     group.add_argument("--tfds-dir", metavar="DIR", help="where TFDS data sets are prepared")
+    group.add_argument("--text-field", metavar="NAME", help="the column or field with the text")
     return group
 
 
 def _add_documents(sub: argparse.ArgumentParser) -> None:
     group = _add_reading(sub)
-    group.add_argument("--text-field", metavar="NAME", help="the column or field with the text")
     group.add_argument("--documents", choices=get_args(Separator), help="what separates them")
 
 

@@ -1,5 +1,6 @@
 """Reads texts or pairs, with a label or a number for each, from the columns of a table."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -123,8 +124,9 @@ def _text_columns(
 
 
 def _text(cell: Any, column: str, origin: Origin, log: ReadLog) -> str:
-    if cell is None or isinstance(cell, list | dict):
-        found = "is missing" if cell is None else f"is {repr(cell)[:40]}"
+    missing = cell is None or (isinstance(cell, float) and math.isnan(cell))
+    if missing or isinstance(cell, list | dict):
+        found = "is missing" if missing else f"is {repr(cell)[:40]}"
         raise UserError(f"{origin}: {column!r} {found}, and text is needed. Mend or remove it.")
     if cell == "":
         log.warn("empty text", f"{origin} has no text in {column!r}. Such examples are kept.")

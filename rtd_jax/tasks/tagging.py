@@ -47,6 +47,11 @@ class Tagging(Task):
                 f"{examples[0].origin.file} has fewer than two different tags. Add words with "
                 "another, or give the tags' column with --set data.label_field=NUMBER."
             )
+        if all(label.isdigit() for label in labels):
+            logger.warning(
+                "The tags are numbers, so only accuracy is scored. For entity F1, give their "
+                "names, as in B-PER, I-PER and O."
+            )
         return replace(self, labels=labels)
 
     def encode(self, examples: Sequence[Example]) -> list[Case]:

@@ -11,7 +11,8 @@ def starting_weights(source: Network, spec: NetworkSpec) -> Params:
     """The body, and as much of the head as transformers would keep. The rest starts afresh."""
     old, head = source.spec, source.params.get("head", {})
     kept = {}
-    if old.head == spec.head and sorted(old.labels) == sorted(spec.labels):
+    # A regression's output layer is in its old targets' units, and training uses standard scores.
+    if old.head == spec.head != "regression" and sorted(old.labels) == sorted(spec.labels):
         columns = [old.labels.index(label) for label in spec.labels] or slice(None)
         kept = head | {
             "output": {name: part[..., columns] for name, part in head["output"].items()}

@@ -41,8 +41,9 @@ def read_inputs(stored: Stored, source: str, config: ReadConfig) -> list[Example
     kind, spec = format_of(source, config), replace(task.spec, label_field=None)
     settings = TaskConfig(**asdict(config))
     if kind == "text":
+        may_be_pairs = _takes_pairs(task) or not task.spec.text_fields  # others' models do not say
         examples = [
-            Example(origin, _split(task, line, at_tab=_takes_pairs(task)))
+            Example(origin, _split(task, line, at_tab=may_be_pairs))
             for origin, line in read_lines(source, config, log)
         ]
     elif task.head == "qa" and kind in ("csv", "tsv"):
