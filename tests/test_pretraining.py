@@ -12,7 +12,7 @@ from word_corpus import make_corpus
 
 import rtd_jax
 from rtd_jax.storage import Folder
-from rtd_jax.training import lock
+from rtd_jax.training import events, lock
 
 FIGURES = {
     *("step", "loss", "generator_loss", "discriminator_loss", "constant_guess_loss"),
@@ -37,10 +37,18 @@ def test_a_run_records_its_figures_as_json_lines_and_tensorboard_events(smoke_ru
     assert train[-1]["generator_loss"] < train[0]["generator_loss"]
     assert train[-1]["discriminator_loss"] < train[0]["discriminator_loss"]
 
-    events = EventAccumulator(str(smoke_run / "tensorboard")).Reload()
+    board = EventAccumulator(str(smoke_run / "tensorboard")).Reload()
     for tag, part in [("train/loss", train), ("heldout/random_swap_auc", heldout)]:
         expected = {line["step"]: line[tag.split("/")[1]] for line in part}
-        assert {each.step: each.value for each in events.Scalars(tag)} == pytest.approx(expected)
+        assert {each.step: each.value for each in board.Scalars(tag)} == pytest.approx(expected)
+
+
+def test_tensorboard_reads_large_steps_and_long_events(tmp_path):
+    values = {f"train/figure_{number}": number / 4 for number in range(30)}
+    data = events.file_header() + events.scalars(1_000_000, 12.5, values)
+    (tmp_path / "events.out.tfevents.1").write_bytes(data)
+    [event] = EventAccumulator(str(tmp_path)).Reload().Scalars("train/figure_29")
+    assert (event.wall_time, event.step, event.value) == (12.5, 1_000_000, 7.25)
 
 
 def test_a_finished_run_is_not_trained_again(run, smoke_run, text_file, rtd):

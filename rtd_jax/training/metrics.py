@@ -4,11 +4,11 @@ import json
 import math
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from rtd_jax.errors import Unreachable
 from rtd_jax.storage import Folder
+from rtd_jax.training import events
 
 Line = dict[str, Any]
 
@@ -41,47 +41,43 @@ class MetricsLog:
     """Continues the record from `step`. Later lines are dropped: those steps will run again."""
 
     def __init__(self, folder: Folder, step: int) -> None:
-        from tensorboardX.event_file_writer import EventsWriter
-
         self.folder = folder
         self.lines = [line for line in read_metrics(folder) if line["step"] <= step]
         folder.write(_LINES, "".join(json.dumps(line) + "\n" for line in self.lines))
 
-        board = folder / "tensorboard"
-        board.clear()
-        board.path.mkdir(parents=True)
-        self._events = EventsWriter(str(board.path / "events"))
-        for line in self.lines:
-            self._write_event(line)
+        # A new file, since a TensorBoard that is open has read the old one beyond this step.
+        (folder / "tensorboard").clear()
+        (folder.path / "tensorboard").mkdir()
+        self._events = f"tensorboard/events.out.tfevents.{time.time():.0f}.rtd"
+        self._append(self._events, events.file_header() + b"".join(map(_event, self.lines)))
         self._published = time.monotonic()
 
     def write(self, line: Line) -> None:
         line = without_nan(line | {"time": round(time.time(), 3)})
         self.lines.append(line)
-        with (self.folder.path / _LINES).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line) + "\n")
-        self._write_event(line)
-        self._events.flush()
+        self._append(_LINES, json.dumps(line).encode() + b"\n")
+        self._append(self._events, _event(line))
         if time.monotonic() - self._published > _PUBLISH_SECONDS:
             with suppress(Unreachable):  # the next upload has these lines too
                 self.publish()
 
     def publish(self) -> None:
-        self._events.flush()
-        self.folder.push(_LINES)
-        for path in Path(self.folder.path, "tensorboard").iterdir():
-            self.folder.push(f"tensorboard/{path.name}")
         self._published = time.monotonic()
+        self.folder.push(_LINES)
+        self.folder.push(self._events)
 
     def close(self) -> None:
         self.publish()
-        self._events.close()
 
-    def _write_event(self, line: Line) -> None:
-        from tensorboardX.proto.event_pb2 import Event
+    def _append(self, name: str, data: bytes) -> None:
+        with (self.folder.path / name).open("ab") as file:
+            file.write(data)
 
-        event = Event(step=line["step"], wall_time=line.get("time", 0))
-        for name, value in line.items():
-            if isinstance(value, int | float) and name not in ("step", "time"):
-                event.summary.value.add(tag=f"{line['split']}/{name}", simple_value=value)
-        self._events.write_event(event)
+
+def _event(line: Line) -> bytes:
+    figures = {
+        f"{line['split']}/{name}": value
+        for name, value in line.items()
+        if isinstance(value, int | float) and name not in ("step", "time") and abs(value) < 3e38
+    }
+    return events.scalars(line["step"], line.get("time", 0), figures)
