@@ -1,6 +1,5 @@
 """The `rtd` program: it runs a command, and turns how that ended into a message and a status."""
 
-import io
 import logging
 import os
 import signal
@@ -10,20 +9,15 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from rtd_jax.cli import process
 from rtd_jax.cli.arguments import parser
 from rtd_jax.errors import Interrupted, Unreachable, UserError
-from rtd_jax.storage import cache_dir
 from rtd_jax.views.terminal import MessageHandler, messages, plain
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
-    # JAX reads this when it is imported, and a second start then loads the compiled step from disk.
-    # Of several hosts only the first would write it, and it would still wait for the others.
-    if not os.environ.get("RTD_COORDINATOR"):
-        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir() / "compiled"))
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a result must not be lost to a narrow locale
-        sys.stdout.reconfigure(errors="backslashreplace")
+    process.set_up()
     logger, handler = logging.getLogger("rtd_jax"), MessageHandler()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)

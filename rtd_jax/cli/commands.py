@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 from rich.console import RenderableType
 
 from rtd_jax import recipes
+from rtd_jax.cli.process import keep_step_memory
 from rtd_jax.config import DataConfig, FinetuneConfig, PretrainConfig, ReadConfig
 from rtd_jax.errors import UserError
 from rtd_jax.views.curves import curves
@@ -21,6 +22,7 @@ def demo(arguments: Namespace) -> None:
     """Pre-train for a few minutes on Python's own documentation."""
     from rtd_jax.workflows.demo import demo
 
+    keep_step_memory()
     result = demo(arguments.workdir)
     (messages if arguments.json else results).print(curves(result.metrics), result.trace)
     if arguments.json:
@@ -50,6 +52,7 @@ def pretrain(arguments: Namespace) -> None:
     config = _recipe(arguments)
     from rtd_jax.workflows.pretraining import pretrain
 
+    keep_step_memory()
     given = _given(arguments, "data", "workdir", "init", "init_generator")
     _show(arguments, pretrain(config, **given))
 
@@ -93,6 +96,7 @@ def finetune(arguments: Namespace) -> None:
     settings = recipes.parse_assignments(arguments.set, FinetuneConfig)
     from rtd_jax.workflows.finetuning import finetune
 
+    keep_step_memory()
     given = _given(arguments, "task", "train", "validation", "test", "workdir")
     _show(arguments, finetune(arguments.model, settings=settings, **given))
 
@@ -126,6 +130,7 @@ def benchmark(arguments: Namespace) -> None:
     config = _recipe(arguments)
     from rtd_jax.workflows.benchmarking import benchmark
 
+    keep_step_memory()
     _show(arguments, benchmark(config, arguments.steps))
 
 

@@ -4,8 +4,7 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Iterator
-from itertools import islice, pairwise
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -42,8 +41,7 @@ def benchmark(config: ConfigDict, steps: int = 10) -> dict[str, Any]:
     trainer = make_trainer(recipe, pair, Vocabulary(size, *_SPECIALS, special_ids=_SPECIALS))
 
     with trainer.explaining_memory():
-        times = list(islice(_finishing_times(trainer, recipe), 1 + _WARM_UP_STEPS + steps))
-    durations = [end - begin for begin, end in pairwise(times)]
+        first, *durations = _durations(trainer, recipe, _WARM_UP_STEPS + steps)
     seconds = statistics.median(durations[_WARM_UP_STEPS:])
     memory = _peak_memory_mb()  # before the large matrices below can raise it
     flops = rows * flops_per_row(recipe, pair) / seconds
@@ -51,7 +49,7 @@ def benchmark(config: ConfigDict, steps: int = 10) -> dict[str, Any]:
     return {
         "tokens_per_second": rows * length / seconds,
         "step_seconds": seconds,
-        "compile_seconds": durations[0],
+        "compile_seconds": first - seconds,
         "peak_memory_mb": memory,
         "model_flops_per_second": flops,
         "matmul_flops_per_second": matmul,
@@ -63,8 +61,8 @@ def benchmark(config: ConfigDict, steps: int = 10) -> dict[str, Any]:
     }
 
 
-def _finishing_times(trainer: Trainer, recipe: PretrainConfig) -> Iterator[float]:
-    """The start, the end of compilation, and then the end of each step."""
+def _durations(trainer: Trainer, recipe: PretrainConfig, steps: int) -> list[float]:
+    """Of the first step, which compiles, and of `steps` more."""
     own, random = trainer.layout.own_rows(trainer.rows), np.random.default_rng(recipe.seed)
     shape = (own.stop - own.start, recipe.train.sequence_length)
 
@@ -73,18 +71,16 @@ def _finishing_times(trainer: Trainer, recipe: PretrainConfig) -> Iterator[float
         return Batch(tokens, np.ones_like(tokens), np.zeros_like(tokens))
 
     state = jax.block_until_ready(trainer.init(recipe.seed))
-    yield time.perf_counter()
-    state, running = trainer.step(state, fresh())
-    yield time.perf_counter()
-    while True:  # one step ahead, as in the training loop
+    times = [time.perf_counter()]
+    state, running = jax.block_until_ready(trainer.step(state, fresh()))
+    for _ in range(steps):  # one step ahead, as in the training loop
+        times.append(time.perf_counter())
         state, queued = trainer.step(state, fresh())
-        try:
-            jax.block_until_ready(running)
-            yield time.perf_counter()
-        except GeneratorExit:
-            jax.block_until_ready(queued)
-            raise
+        jax.block_until_ready(running)
         running = queued
+    times.append(time.perf_counter())
+    jax.block_until_ready(running)
+    return [end - begin for begin, end in pairwise(times)]
 
 
 def flops_per_row(recipe: PretrainConfig, pair: PairSpec) -> float:

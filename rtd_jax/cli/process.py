@@ -1,0 +1,36 @@
+"""Settings of the whole process, which the program may make and the library may not."""
+
+import ctypes
+import io
+import os
+import platform
+import sys
+
+from rtd_jax.storage import cache_dir
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def set_up() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a result must not be lost to a narrow locale
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # JAX reads this when it is imported, and a second start then loads the compiled step from disk.
+    # Of several hosts only the first would write it, and it would still wait for the others.
+    if not os.environ.get("RTD_COORDINATOR"):
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir() / "compiled"))
+
+
+def keep_step_memory() -> None:
+    """Makes a CPU reuse a step's scratch memory. Call it before JAX starts its devices.
+
+    By default glibc returns that memory after each step, and faulting it in again takes about a
+    seventh of the next one. Only the main thread's heap can keep blocks that large, so steps are
+    run there.
+    """
+    import jax
+
+    if platform.libc_ver()[0] == "glibc" and not os.environ.get("RTD_COORDINATOR"):
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
