@@ -1,62 +1,94 @@
-"""The peer: ELECTRA pre-training in PyTorch and transformers, as fast as stock parts allow.
+"""The peer: RTD pre-training in PyTorch and transformers, as fast as stock parts allow.
 
 The networks share their embeddings, logits are computed at the selected positions only, and the
-update is clipped, fused AdamW. It prints one JSON object. `compare.py` runs it.
+update is clipped, fused AdamW (with PyTorch's Muon, if the recipe has Muon). On a GPU it runs under
+bfloat16 autocast. It is a contender for `race.py`, which describes the recipe in its argument.
 """
 
-import argparse
 import json
 import resource
 import statistics
+import sys
 import time
+from itertools import pairwise
 
 import torch
+import transformers
 from torch.nn import functional
-from transformers import ElectraConfig, ElectraForMaskedLM, ElectraForPreTraining
 
-# Layers, width, embedding width, the generator's width, and the share of tokens selected.
-SIZES = {
-    "smoke": (1, 32, 32, 16, 0.15),
-    "small": (12, 256, 128, 64, 0.15),
-    "base": (12, 768, 768, 256, 0.15),
-}
 MASK_ID, FIRST_WORD = 3, 4
 
 
-class Electra(torch.nn.Module):
-    def __init__(self, size: str, vocab_size: int) -> None:
+def electra_config(spec: dict) -> transformers.ElectraConfig:
+    return transformers.ElectraConfig(
+        **sizes(spec),
+        embedding_size=spec["embedding_width"],
+        hidden_dropout_prob=spec["dropout"],
+        attention_probs_dropout_prob=spec["attention_dropout"],
+    )
+
+
+def modern_config(spec: dict) -> transformers.ModernBertConfig:
+    local = [layer in spec["local_layers"] for layer in range(spec["layers"])]
+    special = ("pad", "bos", "eos", "cls", "sep")
+    return transformers.ModernBertConfig(
+        **sizes(spec),
+        **{f"{name}_token_id": 0 for name in special},
+        layer_types=["sliding_attention" if each else "full_attention" for each in local],
+        local_attention=2 * spec["local_window"],
+        embedding_dropout=spec["dropout"],
+        mlp_dropout=spec["dropout"],
+        attention_dropout=spec["attention_dropout"],
+    )
+
+
+def sizes(spec: dict) -> dict[str, int]:
+    return {
+        "vocab_size": spec["vocab_size"],
+        "hidden_size": spec["width"],
+        "num_hidden_layers": spec["layers"],
+        "num_attention_heads": spec["heads"],
+        "intermediate_size": spec["feed_forward_width"],
+    }
+
+
+def masked_model(spec: dict) -> tuple[torch.nn.Module, torch.nn.Sequential]:
+    """An encoder, and the head that guesses tokens."""
+    if spec["family"] == "modernbert":
+        model = transformers.ModernBertForMaskedLM(modern_config(spec))
+        return model.model, torch.nn.Sequential(model.head, model.decoder)
+    model = transformers.ElectraForMaskedLM(electra_config(spec))
+    return model.electra, torch.nn.Sequential(model.generator_predictions, model.generator_lm_head)
+
+
+class Pair(torch.nn.Module):
+    def __init__(self, pair: dict, objective: dict) -> None:
         super().__init__()
-        layers, width, embedding_width, generator_width, self.rate = SIZES[size]
-
-        def config(width: int) -> ElectraConfig:
-            return ElectraConfig(
-                vocab_size=vocab_size,
-                embedding_size=embedding_width,
-                hidden_size=width,
-                num_hidden_layers=layers,
-                num_attention_heads=max(1, width // 64),
-                intermediate_size=4 * width,
-                hidden_dropout_prob=0.1,
-                attention_probs_dropout_prob=0.1,
-            )
-
-        self.generator = ElectraForMaskedLM(config(generator_width))
-        self.discriminator = ElectraForPreTraining(config(width))
-        self.discriminator.electra.embeddings = self.generator.electra.embeddings
+        spec, self.objective = pair["discriminator"], objective
+        self.generator, self.guess = masked_model(pair["generator"])
+        self.discriminator, correct = masked_model(spec)
+        self.discriminator.embeddings = self.generator.embeddings
+        correct[1].weight = self.guess[1].weight
+        self.correct = correct if objective["correction_weight"] else None
+        # `ElectraForPreTraining` is that encoder and this head.
+        self.detect = transformers.models.electra.modeling_electra.ElectraDiscriminatorPredictions(
+            electra_config(spec)
+        )
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         # The rows are full, so no attention mask is passed: that is the peer's fastest path.
-        count = round(self.rate * tokens.shape[1])
+        count = round(self.objective["selection_rate"] * tokens.shape[1])
         positions = torch.rand(tokens.shape, device=tokens.device).topk(count).indices
         originals = tokens.gather(1, positions)
-        hide = torch.rand(positions.shape, device=tokens.device) < 0.85
+        hide = torch.rand(positions.shape, device=tokens.device) < self.objective["mask_share"]
         masked = tokens.scatter(1, positions, torch.where(hide, MASK_ID, originals))
 
-        hidden = self.generator.electra(masked).last_hidden_state
-        hidden = hidden.gather(1, positions[..., None].expand(-1, -1, hidden.shape[-1]))
-        logits = self.generator.generator_lm_head(self.generator.generator_predictions(hidden))
-        logits = logits.flatten(0, 1).float()
-        generator_loss = functional.cross_entropy(logits, originals.flatten())
+        def logits_of(head: torch.nn.Module, hidden: torch.Tensor) -> torch.Tensor:
+            hidden = hidden.gather(1, positions[..., None].expand(-1, -1, hidden.shape[-1]))
+            return head(hidden).flatten(0, 1).float()
+
+        logits = logits_of(self.guess, self.generator(masked).last_hidden_state)
+        loss = functional.cross_entropy(logits, originals.flatten())
 
         with torch.no_grad():  # by the inverse CDF, which is faster here than torch.multinomial
             ends = logits.softmax(-1).cumsum(-1)
@@ -64,52 +96,72 @@ class Electra(torch.nn.Module):
             samples = torch.searchsorted(ends, draws).clamp(max=ends.shape[1] - 1)
         corrupted = tokens.scatter(1, positions, samples.view_as(positions))
 
-        detected = self.discriminator(corrupted).logits.float()
+        hidden = self.discriminator(corrupted).last_hidden_state
         labels = (corrupted != tokens).float()
-        return generator_loss + 50 * functional.binary_cross_entropy_with_logits(detected, labels)
+        detection = functional.binary_cross_entropy_with_logits(self.detect(hidden).float(), labels)
+        loss = loss + self.objective["discriminator_weight"] * detection
+        if self.correct:
+            correction = functional.cross_entropy(
+                logits_of(self.correct, hidden), originals.flatten()
+            )
+            loss = loss + self.objective["correction_weight"] * correction
+        return loss
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", choices=SIZES, default="small")
-    parser.add_argument("--vocab-size", type=int, default=30_522)
-    parser.add_argument("--rows", type=int, default=16)
-    parser.add_argument("--length", type=int, default=128)
-    parser.add_argument("--microbatches", type=int, default=1)
-    parser.add_argument("--steps", type=int, default=10)
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--compile", action="store_true")
-    arguments = parser.parse_args()
-    device, on_gpu = arguments.device, arguments.device == "cuda"
+class Training:
+    def __init__(self, task: dict) -> None:
+        self.task, self.device = task, task["device"]
+        self.on_gpu = self.device == "cuda"
+        torch.manual_seed(0)
+        self.model = Pair(task["pair"], task["objective"]).to(self.device).train()
+        matrices, rest = [], []
+        for name, weight in self.model.named_parameters():
+            by_muon = task["optimizer"] == "muon" and ".layer" in name and weight.ndim == 2
+            (matrices if by_muon else rest).append(weight)
+        self.optimizers = [torch.optim.AdamW(rest, 1e-5, eps=1e-6, fused=True)]
+        self.optimizers += [torch.optim.Muon(matrices, 1e-5)] if matrices else []
+        # CUDA graphs overwrite the gradients that a later microbatch would add to.
+        mode = "reduce-overhead" if self.on_gpu and task["microbatches"] == 1 else None
+        self.forward = torch.compile(self.model, mode=mode) if task["compile"] else self.model
 
-    torch.manual_seed(0)
-    model = Electra(arguments.size, arguments.vocab_size).to(device).train()
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, eps=1e-6, fused=True)
-    forward = torch.compile(model) if arguments.compile else model
+    def step(self) -> None:
+        task = self.task
+        size = task["pair"]["generator"]["vocab_size"]
+        tokens = torch.randint(FIRST_WORD, size, task["shape"], pin_memory=self.on_gpu)
+        for part in tokens.to(self.device, non_blocking=True).chunk(task["microbatches"]):
+            with torch.autocast(self.device, torch.bfloat16, enabled=self.on_gpu):
+                loss = self.forward(part)
+            (loss / task["microbatches"]).backward()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        for optimizer in self.optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
 
-    durations = []
-    for _ in range(2 + arguments.steps):
-        began = time.perf_counter()
-        tokens = torch.randint(FIRST_WORD, arguments.vocab_size, (arguments.rows, arguments.length))
-        for part in tokens.to(device).chunk(arguments.microbatches):
-            with torch.autocast(device, torch.bfloat16, enabled=on_gpu):
-                loss = forward(part)
-            (loss / arguments.microbatches).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        if on_gpu:
+    def measure(self, steps: int) -> dict[str, float]:
+        """On a GPU the host runs ahead, and events in the stream tell the time."""
+        marks = [self._mark()]
+        for _ in range(steps):
+            self.step()
+            marks.append(self._mark())
+        if self.on_gpu:
             torch.cuda.synchronize()
-        durations.append(time.perf_counter() - began)
+            durations = [begin.elapsed_time(end) / 1e3 for begin, end in pairwise(marks)]
+            memory = torch.cuda.max_memory_allocated()
+        else:
+            durations = [end - begin for begin, end in pairwise(marks)]
+            memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 2**10
+        return {"step_seconds": statistics.median(durations), "peak_memory_mb": memory / 2**20}
 
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 2**10
-    result = {
-        "step_seconds": statistics.median(durations[2:]),
-        "peak_memory_mb": (torch.cuda.max_memory_allocated() if on_gpu else resident) / 2**20,
-        "parameters": sum(weight.numel() for weight in model.parameters()),
-    }
-    print(json.dumps(result))
+    def _mark(self) -> float | torch.cuda.Event:
+        if not self.on_gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
 
 
 if __name__ == "__main__":
-    main()
+    training = Training(json.loads(sys.argv[1]))
+    print(json.dumps(training.measure(3 if training.on_gpu else 2)), flush=True)
+    for line in sys.stdin:
+        print(json.dumps(training.measure(int(line))), flush=True)

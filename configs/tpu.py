@@ -3,11 +3,13 @@
 from ml_collections import ConfigDict
 
 
-def get_profile(length: int, width: int, layers: int) -> ConfigDict:
+def get_profile(length: int, width: int, layers: int, memory: int = 2**33) -> ConfigDict:
     return ConfigDict(
         {
             "dtype": "bfloat16",
-            "microbatch_size": max(1, 3 * 2**25 // (length * width * layers)),
+            "microbatch_size": max(1, memory // (100 * length * width * layers)),
+            "steps_per_call": 10 if width <= 256 else 1,  # a small step is bound by dispatch
+            "attention": "fused",
             "remat": False,
             "scan": layers > 12,  # deep stacks take long to compile unrolled
         }

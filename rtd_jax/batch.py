@@ -23,6 +23,7 @@ class Vocabulary:
     sep_id: int
     mask_id: int
     special_ids: tuple[int, ...]  # the four above and any others, the unknown token among them
+    continuing_ids: tuple[int, ...] = ()  # those that go on with a word, where that is needed
 
 
 class Batch(NamedTuple):

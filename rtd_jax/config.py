@@ -22,6 +22,8 @@ Share = Annotated[float, Range(0, 1, "a number from 0 to 1")]
 Rate = Annotated[float, Range(math.ulp(0), 1, "a number above 0, up to 1")]
 BelowOne = Annotated[float, Range(0, math.nextafter(1, 0), "a number from 0 to below 1")]
 
+OptimizerName = Literal["paper_adam", "adamw", "muon"]
+Selection = Literal["exact", "coin", "words", "spans"]
 Platform = Literal["cpu", "gpu", "tpu"]
 TokenizerKind = Literal["wordpiece", "bpe", "unigram"]
 Separator = Literal["auto", "blank-lines", "lines", "files"]
@@ -42,26 +44,46 @@ class ModelConfig:
     dropout: BelowOne = 0.1
     attention_dropout: BelowOne | None = None  # the same as dropout
     init_scale: Positive = 0.02
+    mirrored_keys: bool = False
     local_window: Count = 64
 
 
 @dataclass(frozen=True)
+class GeneratorOptimizerConfig:
+    """Where the generator's optimizer differs. What is left at None is as in `optimizer`."""
+
+    name: OptimizerName | None = None
+    learning_rate: Positive | None = None
+    beta1: BelowOne | None = None
+    beta2: BelowOne | None = None
+    epsilon: Positive | None = None
+    weight_decay: Weight | None = None
+    clip_norm: Positive | None = None
+
+
+@dataclass(frozen=True)
 class GeneratorConfig:
+    kind: Literal["trained", "tied", "uniform", "frozen"] = "trained"
     layers: Count | None = None  # the discriminator's
     width: Count | None = None  # the discriminator's
     heads: Count | None = None  # heads of width 64
     feed_forward_width: Count | None = None  # in the discriminator's proportion to the width
     max_positions: Length | None = None  # the discriminator's
-    embeddings: Literal["shared", "separate"] = "shared"
+    embeddings: Literal["shared", "gdes", "separate"] = "shared"
     output: Literal["tied", "linear"] = "tied"
+    optimizer: GeneratorOptimizerConfig = GeneratorOptimizerConfig()
 
 
 @dataclass(frozen=True)
 class ObjectiveConfig:
-    selection: Literal["exact", "coin"] = "exact"
+    name: Literal["rtd", "mlm", "electric"] = "rtd"
+    selection: Selection = "exact"
     selection_rate: Rate = 0.15
+    span_words: Count = 3
     mask_share: Share = 0.85
     temperature: Positive = 1.0
+    start_temperature: Positive | None = None
+    temperature_steps: Count = 10_000
     disallow_correct: bool = False
     sample_without_dropout: bool = False
     reduction: Literal["mean", "sum"] = "mean"
@@ -71,9 +93,11 @@ class ObjectiveConfig:
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    name: Literal["paper_adam", "adamw", "muon"] = "paper_adam"
+    name: OptimizerName = "paper_adam"
     learning_rate: Positive = 5e-4
+    schedule: Literal["linear", "wsd"] = "linear"
     warmup_steps: Whole | None = None  # a tenth of the run
+    decay_share: Rate = 0.2
     beta1: BelowOne = 0.9
     beta2: BelowOne = 0.999
     epsilon: Positive = 1e-6
@@ -157,6 +181,8 @@ class HardwareConfig:
     platform: Platform | None = None
     dtype: Literal["float32", "bfloat16"] | None = None
     microbatch_size: Count | None = None
+    steps_per_call: Count | None = None
+    attention: Literal["plain", "fused"] | None = None
     remat: bool | None = None
     scan: bool | None = None
 

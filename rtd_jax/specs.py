@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
+from rtd_jax.combinations import require_sensible
 from rtd_jax.config import PretrainConfig
 from rtd_jax.errors import UserError
 
@@ -17,6 +18,7 @@ HeadKind = Literal[
     "rtd",  # one logit a token: positive means replaced
     "mlm",  # dense, GELU, LayerNorm, then the token table and a bias
     "linear_mlm",  # one untied linear layer over the vocabulary
+    "cloze",  # as "mlm", over two towers that each look one way: Electric's generator
     "classification",
     "regression",
     "tagging",
@@ -40,6 +42,7 @@ class NetworkSpec:
     attention_dropout: float = 0.1
     norm_epsilon: float = 1e-12
     init_scale: float = 0.02  # the deviation of the normal that fresh weights are cut from
+    mirrored_keys: bool = False  # fresh key weights are copies of the query weights
     head: HeadKind = "none"
     labels: tuple[str, ...] = ()  # of a classification or tagging head
 
@@ -69,11 +72,16 @@ class NetworkSpec:
 
 @dataclass(frozen=True)
 class PairSpec:
-    """The two networks of a pre-training run."""
+    """The two networks of a pre-training run, and what they have in common.
+
+    A "uniform" generator has no weights, and one that is "alone" is a masked language model with
+    no discriminator. The missing network's spec then only repeats the other's sizes.
+    """
 
     generator: NetworkSpec
     discriminator: NetworkSpec
-    shared_embeddings: bool
+    embeddings: Literal["shared", "gdes", "separate"]
+    kind: Literal["trained", "tied", "uniform", "frozen", "alone"] = "trained"
 
     @property
     def max_positions(self) -> int:
@@ -99,6 +107,7 @@ def pair_spec(config: PretrainConfig, vocab_size: int) -> PairSpec:
         ),
         norm_epsilon=1e-5 if modern else 1e-12,
         init_scale=model.init_scale,
+        mirrored_keys=model.mirrored_keys,
         head="rtd",
         local_window=model.local_window,
         local_layers=tuple(layer for layer in range(model.layers) if modern and layer % 3),
@@ -109,8 +118,16 @@ def pair_spec(config: PretrainConfig, vocab_size: int) -> PairSpec:
 
 def with_generator(discriminator: NetworkSpec, config: PretrainConfig) -> PairSpec:
     """Pairs a discriminator with the generator that the recipe describes for it."""
-    wanted = config.generator
-    shared = wanted.embeddings == "shared"
+    require_sensible(config)
+    wanted, objective = config.generator, config.objective.name
+    head: HeadKind = "mlm" if wanted.output == "tied" else "linear_mlm"
+    if objective == "mlm":
+        return PairSpec(replace(discriminator, head="mlm"), discriminator, "shared", "alone")
+    if wanted.kind in ("tied", "uniform"):
+        return PairSpec(replace(discriminator, head=head), discriminator, "shared", wanted.kind)
+
+    embeddings = "separate" if wanted.kind == "frozen" else wanted.embeddings
+    shared = embeddings != "separate"
     layers = wanted.layers or discriminator.layers
     width = wanted.width or discriminator.width
     if shared and wanted.max_positions not in (None, discriminator.max_positions):
@@ -133,11 +150,11 @@ def with_generator(discriminator: NetworkSpec, config: PretrainConfig) -> PairSp
         or discriminator.feed_forward_width * width // discriminator.width,
         embedding_width=discriminator.embedding_width if shared else width,
         max_positions=wanted.max_positions or discriminator.max_positions,
-        head="mlm" if wanted.output == "tied" else "linear_mlm",
+        head="cloze" if objective == "electric" else head,
         local_layers=tuple(layer for layer in discriminator.local_layers if layer < layers),
     )
     _check(generator, "generator")
-    return PairSpec(generator, discriminator, shared)
+    return PairSpec(generator, discriminator, embeddings, wanted.kind)
 
 
 def _check(spec: NetworkSpec, section: str) -> None:

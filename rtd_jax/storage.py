@@ -85,7 +85,9 @@ class Folder:
         if self.remote:
             found = self._ask("find", f"{self._prefix}/", on_error=_raise_unless_absent)
             return sorted(name.removeprefix(f"{self._prefix}/") for name in found)
-        paths = (path for path in self.path.rglob("*") if path.is_file())
+        # Unlike `Path.rglob`, this bears with a folder that a running save renames meanwhile.
+        listed = (Path(root, name) for root, _, names in os.walk(self.path) for name in names)
+        paths = (path for path in listed if path.is_file())
         return sorted(path.relative_to(self.path).as_posix() for path in paths)
 
     def pull(self, name: str) -> Path:

@@ -7,8 +7,8 @@ import rtd_jax
 from rtd_jax.batch import Batch, Vocabulary
 from rtd_jax.config import PretrainConfig
 from rtd_jax.nn.layers import Compute
-from rtd_jax.nn.networks import RTD
-from rtd_jax.objectives.rtd import ReplacedTokenDetection
+from rtd_jax.nn.pair import RTD
+from rtd_jax.objectives import catalog
 from rtd_jax.recipes import freeze, update
 from rtd_jax.specs import pair_spec
 from rtd_jax.training.step import Feed, State, row_keys
@@ -25,7 +25,7 @@ def recipe(changes=None, name="smoke"):
 def make_objective(changes=None, name="smoke", vocabulary=VOCABULARY):
     config = recipe(changes, name)
     model = RTD(pair_spec(config, vocabulary.size), Compute.of(config.hardware))
-    return ReplacedTokenDetection(model, config.objective, vocabulary)
+    return catalog.make_objective(model, config.objective, vocabulary)
 
 
 def large_params(objective, seed=0):
@@ -74,7 +74,7 @@ def differentiate(objective, params, batch, train=True):
 
     def loss(params, batch):
         keys = row_keys(jax.random.key(0), np.arange(len(batch.tokens)))
-        outcome = objective(params, batch, keys, objective.count(batch, keys), train=train)
+        outcome = objective(params, batch, keys, objective.count(batch, keys), 0 if train else None)
         return outcome.loss, outcome
 
     gradients, outcome = jax.jit(jax.grad(loss, has_aux=True))(params, batch)

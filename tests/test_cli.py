@@ -3,6 +3,7 @@ import json
 import math
 import subprocess
 import sys
+from dataclasses import asdict
 
 import pytest
 from rich.console import Console
@@ -14,7 +15,7 @@ from rtd_jax.data.python_prose import paragraphs
 from rtd_jax.specs import pair_spec
 from rtd_jax.views import progress
 from rtd_jax.views.curves import curves
-from rtd_jax.workflows.benchmarking import flops_per_row
+from rtd_jax.workflows.ceilings import flops_per_row
 from rtd_jax.workflows.demo import demo
 
 
@@ -52,7 +53,7 @@ def test_a_mistake_is_one_message_and_status_2_before_any_work(
         ("prepare absent.txt --out out", "absent.txt"),
         ("prepare empty.txt --out out", "no text"),
         ("tokenizer empty.txt --out .", "not empty"),
-        ("pretrain --config smoke --data empty.txt --workdir empty.txt", "is a file"),
+        ("pretrain --config smoke --data . --workdir empty.txt", "is a file"),
         ("evaluate ./absent --data empty.txt", "absent"),
         ("pretrain --config smoke --data empty.txt --workdir=", "is empty"),
         ("pretrain --config smoke --data . --workdir .", "its own folder"),
@@ -150,11 +151,14 @@ def test_the_count_of_operations_is_pytorchs():
     from runs import TESTS
     from torch.utils.flop_counter import FlopCounterMode
 
-    peer = runpy.run_path(str(TESTS.parent / "benchmarks/peer.py"))["Electra"]("small", 1000)
+    config = recipe(name="small")
+    pair = pair_spec(config, 1000)
+    peer = runpy.run_path(str(TESTS.parent / "benchmarks/peer.py"))["Pair"](
+        asdict(pair), asdict(config.objective)
+    )
     with FlopCounterMode(display=False) as counter:
         peer(torch.randint(4, 1000, (1, 128))).backward()
-    config = recipe(name="small")
-    ours = flops_per_row(config, pair_spec(config, 1000))
+    ours = flops_per_row(config, pair)
     assert ours == pytest.approx(counter.get_total_flops(), rel=1e-3)
 
 

@@ -8,7 +8,7 @@ from scipy import special, stats
 from small_steps import MASK, SPECIALS, make_batch
 
 import rtd_jax
-from rtd_jax.objectives.corruption import _invert, map_used_slots
+from rtd_jax.objectives.corruption import _invert
 
 KEY = jax.random.key(0)
 _mask = jax.jit(
@@ -100,9 +100,3 @@ def test_the_extreme_draws_never_pick_an_entry_of_weight_zero():
     weights[:, 40:90] = np.random.default_rng(0).uniform(0.1, 1, 50)
     draws = np.array([0, np.nextafter(np.float32(1), 0)], np.float32)
     assert _invert(weights, draws).tolist() == [40, 89]
-
-
-def test_slots_that_no_row_uses_are_skipped():
-    used = np.arange(12) < np.array([[2], [5]])
-    result = map_used_slots(lambda x: x + 1, used, 3, jnp.ones((2, 12)))
-    assert result.tolist() == [[2] * 6 + [0] * 6] * 2

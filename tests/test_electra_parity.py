@@ -14,7 +14,7 @@ from small_steps import (
 )
 
 from rtd_jax import hub
-from rtd_jax.nn.networks import network_params
+from rtd_jax.nn import pair
 
 
 @pytest.mark.parametrize("embedding_width", [24, 32])
@@ -25,7 +25,8 @@ def test_both_losses_and_every_gradient_match(embedding_width):
 
     def tensors(tree, name):
         spec = getattr(objective.model.spec, name)
-        return hub.to_tensors(hub.Network(spec, network_params(tree, name)))
+        cut = getattr(pair, f"{name}_params")
+        return hub.to_tensors(hub.Network(spec, cut(objective.model.spec, tree)))
 
     models = {}
     for name, kind in [("generator", "MaskedLM"), ("discriminator", "PreTraining")]:
@@ -47,7 +48,9 @@ def test_both_losses_and_every_gradient_match(embedding_width):
 
     originals = np.where(steps.masked.selected, batch.tokens, -100)
     generator_loss = run(generator, steps.masked.tokens, originals)
-    discriminator_loss = run(discriminator, steps.corrupted, steps.corrupted != batch.tokens)
+    discriminator_loss = run(
+        discriminator, steps.detection.corrupted, steps.detection.corrupted != batch.tokens
+    )
     total = generator_loss + 50 * discriminator_loss
     total.backward()
 

@@ -16,7 +16,7 @@ from object_store import ObjectStore
 
 import rtd_jax
 from rtd_jax.data.tokenizer import Tokenizer
-from rtd_jax.errors import UserError
+from rtd_jax.errors import Unreachable, UserError
 from rtd_jax.storage import Folder
 from rtd_jax.tasks.spec import TaskSpec
 from rtd_jax.workflows.exporting import export
@@ -179,7 +179,8 @@ def test_an_upload_that_fails_leaves_nothing_and_can_be_repeated(run, bucket, mo
             raise OSError("connection lost")
         put_file(store, source, target)
 
-    with monkeypatch.context() as patch, pytest.raises(UserError, match="connection lost"):
+    with monkeypatch.context() as patch, pytest.raises(Unreachable, match="connection lost"):
+        patch.setattr("rtd_jax.storage.RETRY_SECONDS", ())
         patch.setattr(ObjectStore, "put_file", fail_last)
         export(run, f"{bucket}/out")
     assert Folder(f"{bucket}/out").files() == []

@@ -13,7 +13,7 @@ from hub_models import TOKENS, assert_same, load_stock, reference, save
 import rtd_jax
 from rtd_jax.config import PretrainConfig
 from rtd_jax.errors import UserError
-from rtd_jax.nn.networks import RTD
+from rtd_jax.nn.pair import RTD
 from rtd_jax.objectives.rtd import ReplacedTokenDetection
 from rtd_jax.recipes import flatten, update
 from rtd_jax.workflows.initialising import starting_point
@@ -55,7 +55,7 @@ def test_a_released_pair_keeps_both_networks_and_shares_its_embeddings(stored):
     generator.electra.embeddings.load_state_dict(discriminator.electra.embeddings.state_dict())
     pair, params, fresh = start(recipe(), stored(discriminator), stored(generator))
 
-    assert pair.shared_embeddings
+    assert pair.embeddings == "shared"
     assert not fresh
     assert {pair.generator.dropout, pair.discriminator.attention_dropout} == {0.25}
     guesses, logits = jax.jit(RTD(pair).apply)({"params": params}, ROW)
@@ -67,7 +67,7 @@ def test_a_generator_with_other_embeddings_keeps_them(stored):
     discriminator, generator = reference("ElectraForPreTraining"), reference("BertForMaskedLM", 1)
     pair, params, fresh = start(recipe(), stored(discriminator), stored(generator))
 
-    assert not pair.shared_embeddings
+    assert pair.embeddings == "separate"
     assert not fresh
     guesses, logits = jax.jit(RTD(pair).apply)({"params": params}, ROW)
     assert_logits(guesses, generator)
@@ -94,7 +94,7 @@ def test_a_missing_generator_starts_fresh_in_the_recipes_proportion(
 ):
     pair, _, fresh = start(recipe(), stored(reference(class_name, num_hidden_layers=4)))
     assert (pair.generator.layers, pair.generator.width) == layers_and_width
-    assert pair.shared_embeddings
+    assert pair.embeddings == "shared"
     assert fresh == {"generator.encoder", "generator.head"} | also_fresh
 
 
@@ -111,7 +111,7 @@ def test_a_masked_language_model_lends_its_lower_layers_to_the_generator(family,
         return rtd.generator(ROW), rtd.discriminator.correct(hidden).logits()[..., : len(TOKENS)]
 
     assert fresh == {"discriminator.head"}
-    assert pair.shared_embeddings
+    assert pair.embeddings == "shared"
     assert "lowest 2 of 4 layers" in caplog.text
     guesses, corrections = jax.jit(functools.partial(RTD(pair).apply, method=guess))(
         {"params": params}

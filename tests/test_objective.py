@@ -67,14 +67,16 @@ def test_the_loss_is_what_numpy_makes_of_the_steps(name, changes):
 
     @jax.jit
     def every_position():
-        hidden = model.discriminator.encode(steps.corrupted, *batch[1:3])
+        hidden = model.discriminator.encode(steps.detection.corrupted, *batch[1:3])
         corrections = name == "smoke" and model.discriminator.correct(hidden).logits()
         guesses = model.generator(steps.masked.tokens, *batch[1:3])
         return guesses, model.discriminator.detect(hidden), corrections
 
     guesses, logits, corrections = every_position()
     chance = special.expit(np.float64(logits))
-    detection = -np.log(np.where(steps.corrupted != batch.tokens, chance, 1 - chance))[real].sum()
+    detection = -np.log(np.where(steps.detection.corrupted != batch.tokens, chance, 1 - chance))[
+        real
+    ].sum()
     if name == "handbook":
         assert selected.sum(1).max() > 3  # more than one chunk of slots is in use
         expected = (surprise(guesses) + 50 * detection) / 16
@@ -82,7 +84,7 @@ def test_the_loss_is_what_numpy_makes_of_the_steps(name, changes):
         expected = (surprise(guesses) + 0.5 * surprise(corrections)) / selected.sum()
         expected += 50 * detection / real.sum()
     assert loss == pytest.approx(expected, rel=1e-5)
-    assert (steps.corrupted == batch.tokens)[~selected].all()
+    assert (steps.detection.corrupted == batch.tokens)[~selected].all()
 
 
 @pytest.mark.parametrize(("name", "changes"), [("smoke", MODERN), ("handbook", HANDBOOK)])
@@ -91,7 +93,7 @@ def test_rows_with_nothing_to_mask_add_nothing_to_the_generator(name, changes):
     params, batch = large_params(objective), make_batch([[46], [0], []], length=48)
     outcome, gradients = differentiate(objective, params, batch)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((outcome.loss, gradients)))
-    used, losses = outcome.details.masked.used, outcome.details.generator_losses
+    used, losses = outcome.details.masked.used, outcome.details.verdicts.losses
     assert used[0].any() and not used[1:].any()
     assert outcome.sums["generator_loss"] == pytest.approx(losses[0][used[0]].sum())
 
@@ -107,7 +109,7 @@ def test_a_generator_that_is_always_right_replaces_nothing_unless_it_must(disall
     outcome, _ = differentiate(objective, always_sampling(objective, 77), batch)
     steps = outcome.details
     assert outcome.sums["right"] == steps.masked.selected.sum() > 0
-    assert (steps.replaced == (steps.masked.selected & disallow)).all()
+    assert (steps.detection.replaced == (steps.masked.selected & disallow)).all()
 
 
 @pytest.mark.parametrize("token", [PAD, SEP])
@@ -116,18 +118,18 @@ def test_sampling_a_special_token_changes_neither_attention_nor_weights(token):
     params = always_sampling(objective, token)
     outcome, _ = differentiate(objective, params, batch, train=False)
     steps, real = outcome.details, batch.segments > 0
-    assert (steps.corrupted[steps.masked.selected] == token).all()
-    assert outcome.sums["discriminator_count"] == real.sum()
-    assert outcome.sums["discriminator_loss"] == pytest.approx(
-        steps.discriminator_losses[real].sum()
-    )
+    assert (steps.detection.corrupted[steps.masked.selected] == token).all()
+    assert outcome.sums["token_count"] == real.sum()
+    assert outcome.sums["discriminator_loss"] == pytest.approx(steps.detection.losses[real].sum())
 
     # The same network, where an ordinary token has that token's embedding and takes its place.
     params["embeddings"]["tokens"][199] = params["embeddings"]["tokens"][token]
     ordinary = np.where(steps.masked.selected, 199, batch.tokens)
     assert 199 not in batch.tokens[~steps.masked.selected]
     discriminator = objective.model.bind({"params": params}).discriminator
-    assert_close(steps.logits, jax.jit(lambda: discriminator(ordinary, *batch[1:3]))(), 1e-5)
+    assert_close(
+        steps.detection.logits, jax.jit(lambda: discriminator(ordinary, *batch[1:3]))(), 1e-5
+    )
 
 
 def test_rows_added_for_alignment_are_never_sampled():
@@ -135,7 +137,7 @@ def test_rows_added_for_alignment_are_never_sampled():
     params = always_sampling(objective, slice(VOCABULARY.size, None))
     assert len(params["embeddings"]["tokens"]) == 256
     outcome, _ = differentiate(objective, params, uneven_batch(8), train=False)
-    assert outcome.details.samples.max() < VOCABULARY.size
+    assert outcome.details.verdicts.samples.max() < VOCABULARY.size
 
 
 def test_the_handbook_samples_with_dropout_off():
@@ -144,8 +146,8 @@ def test_the_handbook_samples_with_dropout_off():
         differentiate(objective, large_params(objective), batch, train)[0].details
         for train in (True, False)
     )
-    assert (training.corrupted == evaluating.corrupted).all()
-    assert not np.allclose(training.generator_losses, evaluating.generator_losses, atol=1e-2)
+    assert (training.detection.corrupted == evaluating.detection.corrupted).all()
+    assert not np.allclose(training.verdicts.losses, evaluating.verdicts.losses, atol=1e-2)
 
 
 @pytest.mark.parametrize("changes", [{}, MODERN])
@@ -167,7 +169,9 @@ def test_bfloat16_computes_nearly_the_same_over_float32_weights_and_losses(chang
             objective, always_sampling(objective, 9), uneven_batch(8)
         )
         assert outcome.details.guesses.states.dtype == dtype
-        floats = jax.tree.leaves((outcome.loss, outcome.sums, outcome.details.logits, gradients))
+        floats = jax.tree.leaves(
+            (outcome.loss, outcome.sums, outcome.details.detection.logits, gradients)
+        )
         assert {leaf.dtype for leaf in floats} == {np.dtype("float32")}
         flat = np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(gradients)])
         results.append((outcome.sums["discriminator_loss"], flat))

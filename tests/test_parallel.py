@@ -20,14 +20,14 @@ from small_steps import assert_close, recipe
 
 from rtd_jax.batch import Batch, Vocabulary
 from rtd_jax.nn.layers import Compute
-from rtd_jax.nn.networks import RTD as Networks
+from rtd_jax.nn.pair import RTD as Networks
 from rtd_jax.objectives.rtd import ReplacedTokenDetection
 from rtd_jax.recipes import with_profile
 from rtd_jax.specs import pair_spec
 from rtd_jax.storage import Folder
 from rtd_jax.training.parallel import AXIS, Layout
 from rtd_jax.training.step import Feed, Step
-from rtd_jax.training.trainer import fitting_microbatch
+from rtd_jax.training.trainer import largest_divisor
 
 MODES = ("pmap", "jit", "fsdp")
 
@@ -101,7 +101,7 @@ def test_the_papers_recipes_lower_for_eight_accelerators(name, mode, platform):
     objective = ReplacedTokenDetection(
         model, config.objective, Vocabulary(30_522, 0, 1, 2, 3, (0,))
     )
-    microbatches = rows // 8 // fitting_microbatch(rows // 8, hardware.microbatch_size)
+    microbatches = rows // 8 // largest_divisor(rows // 8, hardware.microbatch_size)
     step = Step(objective, config.optimizer, config.train.steps, microbatches)
 
     state = jax.eval_shape(step.init, 0)

@@ -6,7 +6,7 @@ import rtd_jax
 from rtd_jax import UserError
 from rtd_jax.batch import Vocabulary
 from rtd_jax.config import HardwareConfig, PretrainConfig
-from rtd_jax.nn.networks import network_params
+from rtd_jax.nn.pair import discriminator_params
 from rtd_jax.recipes import parse_assignments, recipe_names, with_profile
 from rtd_jax.specs import pair_spec
 
@@ -45,7 +45,9 @@ def test_small_has_as_many_parameters_as_transformers_electra():
     import transformers
 
     objective = make_objective(name="small", vocabulary=Vocabulary(30_592, 0, 1, 2, 3, ()))
-    shapes = network_params(jax.eval_shape(objective.init, jax.random.key(0)), "discriminator")
+    shapes = discriminator_params(
+        objective.model.spec, jax.eval_shape(objective.init, jax.random.key(0))
+    )
     with torch.device("meta"):
         theirs = transformers.ElectraForPreTraining(transformers.ElectraConfig(vocab_size=30_592))
     assert sum(leaf.size for leaf in jax.tree.leaves(shapes)) == theirs.num_parameters()

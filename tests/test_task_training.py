@@ -96,7 +96,7 @@ def test_the_loss_of_packed_pieces_is_the_mean_of_their_own(head, targets, losse
 
     @jax.jit
     def run(batch):
-        return objective({}, batch, None, objective.count(batch, None), train=False)
+        return objective({}, batch, None, objective.count(batch, None), None)
 
     outcome, expected = run(batch), pytest.approx(np.mean(losses), rel=1e-5)
     assert float(outcome.loss) == expected

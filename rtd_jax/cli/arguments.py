@@ -8,6 +8,7 @@ from typing import Any, NoReturn, get_args
 
 from rtd_jax.cli import commands
 from rtd_jax.config import DataConfig, Format, Separator, TokenizerConfig, TokenizerKind
+from rtd_jax.recipes import recipe_names
 
 _MODEL = "a workdir, a Hugging Face folder or a hub name"
 _SOURCE = "a file, folder, glob, - for standard input, or tfds:NAME[:SPLIT]"
@@ -74,7 +75,9 @@ def parser() -> argparse.ArgumentParser:
     _add_data(sub)
     sub.add_argument("--workdir", required=True, metavar="DIR", help="the same command resumes")
     sub.add_argument("--init", metavar="MODEL", help=f"continue from {_MODEL}")
-    sub.add_argument("--init-generator", metavar="MODEL", help="the generator to go with --init")
+    sub.add_argument(
+        "--init-generator", metavar="MODEL", help="the generator to go with --init, or a frozen one"
+    )
 
     sub = command(commands.evaluate)
     sub.add_argument("model", metavar="MODEL", help=_MODEL)
@@ -114,6 +117,11 @@ def parser() -> argparse.ArgumentParser:
     sub = command(commands.benchmark)
     _add_recipe(sub)
     sub.add_argument("--steps", type=_count, default=10, metavar="N", help="how many to time")
+    sub.add_argument(
+        "--sweep",
+        action="store_true",
+        help="try other microbatches, lengths and numbers of devices",
+    )
 
     sub = command(commands.report)
     sub.add_argument("workdirs", nargs="+", metavar="WORKDIR", help="several are overlaid")
@@ -122,7 +130,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _add_recipe(sub: argparse.ArgumentParser) -> None:
-    recipes = "smoke, tiny, handbook, small, base, large or a .py file; then :cpu, :gpu or :tpu"
+    recipes = f"{', '.join(recipe_names())} or a .py file; then :cpu, :gpu or :tpu"
     sub.add_argument("--config", required=True, metavar="RECIPE[:HARDWARE]", help=recipes)
     _add_settings(sub)
 

@@ -15,6 +15,7 @@ from rtd_jax.config import DataConfig, FinetuneConfig, PretrainConfig, ReadConfi
 from rtd_jax.errors import UserError
 from rtd_jax.views.curves import curves
 from rtd_jax.views.figures import figures
+from rtd_jax.views.sweep import show_sweep
 from rtd_jax.views.terminal import messages, results
 
 
@@ -131,7 +132,8 @@ def benchmark(arguments: Namespace) -> None:
     from rtd_jax.workflows.benchmarking import benchmark
 
     keep_step_memory()
-    _show(arguments, benchmark(config, arguments.steps))
+    result = benchmark(config, arguments.steps, sweep=arguments.sweep)
+    _show(arguments, result, show_sweep(result) if arguments.sweep else None)
 
 
 def report(arguments: Namespace) -> None:

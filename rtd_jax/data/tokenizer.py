@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import unicodedata
 import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -96,6 +98,15 @@ class Tokenizer:
         first = self.vocabulary.cls_id
         text = self._backend.decode([first, *map(int, ids)], skip_special_tokens=False)
         return text.removeprefix(self._backend.decode([first], skip_special_tokens=False))
+
+    def vocabulary_with_words(self) -> Vocabulary:
+        """With the ids whose text joins a letter, digit, mark or byte to the token before."""
+
+        def continues(text: str) -> bool:
+            return text != "" and (text[0] == "\ufffd" or unicodedata.category(text[0])[0] in "LNM")
+
+        ids = (id for id in range(self.vocabulary.size) if continues(self.decode([id])))
+        return replace(self.vocabulary, continuing_ids=tuple(ids))
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """The ids of each text, on every core. No special token is added or recognised."""

@@ -6,9 +6,9 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from rtd_jax.nn.attention import same_piece
 from rtd_jax.nn.layers import Dense, dense, gelu, initializer, norm
 from rtd_jax.nn.randomness import Dropout
+from rtd_jax.nn.sight import same_piece
 from rtd_jax.specs import NetworkSpec
 
 
@@ -19,12 +19,21 @@ class Guesses(NamedTuple):
     table: Array  # [V, E]
     bias: Array  # [V]; minus infinity on the rows that alignment added
 
-    def logits(self, states: Array | None = None) -> Array:
-        """[B, K, V], for all the states or for the given part of them."""
-        states = self.states if states is None else states
-        flat = states.reshape(-1, states.shape[-1])
+    def logits(self) -> Array:
+        """[B, K, V]."""
+        flat = self.states.reshape(-1, self.states.shape[-1])
         logits = jnp.einsum("ke,ve->kv", flat, self.table, preferred_element_type=jnp.float32)
-        return (logits + self.bias).reshape(*states.shape[:-1], -1)
+        return (logits + self.bias).reshape(*self.states.shape[:-1], -1)
+
+
+def _without_spare_rows(spec: NetworkSpec, bias: Array) -> Array:
+    return jnp.where(jnp.arange(spec.table_rows) < spec.vocab_size, bias, -jnp.inf)
+
+
+def uniform_guesses(spec: NetworkSpec, slots: tuple[int, ...]) -> Guesses:
+    """The same logit for every token."""
+    table = jnp.zeros((spec.table_rows, 1))
+    return Guesses(jnp.zeros((*slots, 1)), table, _without_spare_rows(spec, table[:, 0]))
 
 
 class VocabularyHead(nn.Module):
@@ -40,8 +49,7 @@ class VocabularyHead(nn.Module):
         else:
             x = norm(spec, x.dtype, "norm")(gelu(dense(spec, spec.embedding_width, "dense")(x)))
         bias = self.param("bias", nn.initializers.zeros, (spec.table_rows,))
-        bias = jnp.where(jnp.arange(spec.table_rows) < spec.vocab_size, bias, -jnp.inf)
-        return Guesses(x, table.astype(x.dtype), bias)
+        return Guesses(x, table.astype(x.dtype), _without_spare_rows(spec, bias))
 
 
 class DetectionHead(nn.Module):

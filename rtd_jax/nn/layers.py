@@ -1,7 +1,7 @@
 """Small layers with BERT's conventions, where Flax's defaults differ from them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import flax.linen as nn
 import jax
@@ -10,6 +10,8 @@ from jax import Array
 
 from rtd_jax.config import HardwareConfig
 from rtd_jax.specs import NetworkSpec
+
+Kernel = Literal["plain", "cudnn", "triton", "splash"]
 
 initializer = nn.initializers.truncated_normal(0.02)
 
@@ -21,12 +23,15 @@ class Compute:
     dtype: Any = jnp.float32
     remat: bool = False
     scan: bool = False
+    kernel: Kernel = "plain"  # of attention
+    interpret: bool = False  # runs a Pallas kernel as ordinary operations, to check it on a CPU
+    logits_at_once: int = 2**22
 
     @classmethod
-    def of(cls, hardware: HardwareConfig) -> "Compute":
-        return cls(
-            jnp.dtype(hardware.dtype or "float32"), bool(hardware.remat), bool(hardware.scan)
-        )
+    def of(cls, hardware: HardwareConfig, kernel: Kernel = "plain") -> "Compute":
+        dtype, on_cpu = jnp.dtype(hardware.dtype or "float32"), hardware.platform in ("cpu", None)
+        logits = cls.logits_at_once if on_cpu else 2**28
+        return cls(dtype, bool(hardware.remat), bool(hardware.scan), kernel, logits_at_once=logits)
 
 
 def gelu(x: Array) -> Array:
@@ -40,15 +45,11 @@ class Dense(nn.Module):
 
     features: int
     use_bias: bool = True
-    init_scale: float = 0.02
+    kernel_init: nn.initializers.Initializer = initializer
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        kernel = self.param(
-            "kernel",
-            nn.initializers.truncated_normal(self.init_scale),
-            (x.shape[-1], self.features),
-        )
+        kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
         y = x.reshape(-1, x.shape[-1]) @ kernel.astype(x.dtype)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
@@ -56,7 +57,19 @@ class Dense(nn.Module):
 
 
 def dense(spec: NetworkSpec, features: int, name: str) -> Dense:
-    return Dense(features, not spec.modern, spec.init_scale, name=name)
+    draw = nn.initializers.truncated_normal(spec.init_scale)
+    return Dense(features, not spec.modern, draw, name=name)
+
+
+def query_key_value(spec: NetworkSpec, name: str) -> Dense:
+    """With mirrored keys, a fresh head attends to tokens that are like its own."""
+
+    def draw(key: Array, shape: Any, dtype: Any = jnp.float32) -> Array:
+        kernel = nn.initializers.truncated_normal(spec.init_scale)(key, shape, dtype)
+        query, _, value = jnp.split(kernel, 3, axis=1)
+        return jnp.concatenate([query, query, value], axis=1) if spec.mirrored_keys else kernel
+
+    return Dense(3 * spec.width, not spec.modern, draw, name=name)
 
 
 def norm(spec: NetworkSpec, dtype: Any, name: str) -> nn.LayerNorm:

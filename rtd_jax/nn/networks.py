@@ -1,4 +1,4 @@
-"""Whole networks: the generator, the discriminator, the two together, and a task's model.
+"""Whole networks: the generator, the discriminator, and a task's model.
 
 Each takes `tokens`, [B, T], and these optional arguments:
 
@@ -15,7 +15,6 @@ import jax.numpy as jnp
 from jax import Array
 from ml_collections import ConfigDict
 
-from rtd_jax.batch import Params
 from rtd_jax.config import PretrainConfig
 from rtd_jax.nn.encoder import Embeddings, Encoder
 from rtd_jax.nn.heads import DetectionHead, Guesses, TaskHead, VocabularyHead
@@ -30,16 +29,24 @@ def gather(x: Array, positions: Array) -> Array:
     return jnp.asarray(x)[jnp.arange(len(x))[:, None], positions]
 
 
-class _Network(nn.Module):
+def from_recipe(config: ConfigDict, vocab_size: int) -> tuple[PairSpec, Compute]:
+    frozen = freeze(config, PretrainConfig)
+    return pair_spec(frozen, vocab_size), Compute.of(frozen.hardware)
+
+
+class Network(nn.Module):
     spec: NetworkSpec
     compute: Compute = Compute()
-    # A function, so that it keeps its owner alive: Flax would take a module whose owner has been
-    # collected, as in `model.bind(variables).generator`, for one of this network's own.
-    shared: Callable[[], Embeddings] | None = None
+    # Parts that belong to another module. They are functions, which keep their owner alive: Flax
+    # would take a module whose owner has been collected, as in `model.bind(variables).generator`,
+    # for one of this network's own.
+    shared_embeddings: Callable[[], Embeddings] | None = None
+    shared_encoder: Callable[[], Encoder] | None = None
 
     def setup(self) -> None:
-        self.embeddings = self.shared() if self.shared else Embeddings(self.spec)
-        self.encoder = Encoder(self.spec, self.compute)
+        embeddings, encoder = self.shared_embeddings, self.shared_encoder
+        self.embeddings = embeddings() if embeddings else Embeddings(self.spec)
+        self.encoder = encoder() if encoder else Encoder(self.spec, self.compute)
 
     def encode(
         self,
@@ -52,10 +59,14 @@ class _Network(nn.Module):
         segments = jnp.ones_like(tokens) if segments is None else segments
         types = jnp.zeros_like(tokens) if types is None else types
         dropout = Dropout.from_key(dropout_key, len(tokens)).at(0)
-        return self.encoder(self.embeddings(tokens, segments, types), segments, dropout)
+        return self._read(self.embeddings(tokens, segments, types), segments, dropout)
+
+    @nn.nowrap
+    def _read(self, x: Array, segments: Array, dropout: Dropout) -> Array:
+        return self.encoder(x, segments, dropout)
 
 
-class Generator(_Network):
+class Generator(Network):
     """A masked language model: it gives logits over the vocabulary.
 
     >>> import jax, jax.numpy as jnp, rtd_jax
@@ -69,8 +80,8 @@ class Generator(_Network):
     @classmethod
     def from_config(cls, config: ConfigDict, vocab_size: int) -> Self:
         """The generator of a recipe, with embeddings of its own."""
-        pair = RTD.from_config(config, vocab_size)
-        return cls(pair.spec.generator, pair.compute)
+        pair, compute = from_recipe(config, vocab_size)
+        return cls(pair.generator, compute)
 
     def setup(self) -> None:
         super().setup()
@@ -93,14 +104,14 @@ class Generator(_Network):
         return guesses.logits()[..., : self.spec.vocab_size]
 
 
-class Discriminator(_Network):
+class Discriminator(Network):
     """The encoder being pre-trained: it gives a logit for each token, positive for replaced."""
 
     @classmethod
     def from_config(cls, config: ConfigDict, vocab_size: int) -> Self:
         """The discriminator of a recipe, with embeddings of its own."""
-        pair = RTD.from_config(config, vocab_size)
-        return cls(pair.spec.discriminator, pair.compute)
+        pair, compute = from_recipe(config, vocab_size)
+        return cls(pair.discriminator, compute)
 
     def setup(self) -> None:
         super().setup()
@@ -125,50 +136,7 @@ class Discriminator(_Network):
         return self.detect(self.encode(tokens, segments, types, dropout_key))
 
 
-class RTD(nn.Module):
-    """A `generator` and a `discriminator` over one set of parameters, sharing embeddings.
-
-    >>> import jax, jax.numpy as jnp, rtd_jax
-    >>> model = rtd_jax.RTD.from_config(rtd_jax.get_config("smoke"), vocab_size=100)
-    >>> tokens = jnp.ones((2, 8), int)
-    >>> variables = model.init(jax.random.key(0), tokens)
-    >>> sorted(variables["params"])
-    ['discriminator', 'embeddings', 'generator']
-    >>> model.bind(variables).discriminator(tokens).shape
-    (2, 8)
-    """
-
-    spec: PairSpec
-    compute: Compute = Compute()
-
-    @classmethod
-    def from_config(cls, config: ConfigDict, vocab_size: int) -> Self:
-        """The two networks of a recipe."""
-        frozen = freeze(config, PretrainConfig)
-        return cls(pair_spec(frozen, vocab_size), Compute.of(frozen.hardware))
-
-    def setup(self) -> None:
-        self.embeddings = Embeddings(self.spec.discriminator)
-
-        def embeddings() -> Embeddings:
-            return self.embeddings
-
-        shared = embeddings if self.spec.shared_embeddings else None
-        self.generator = Generator(self.spec.generator, self.compute, shared)
-        self.discriminator = Discriminator(self.spec.discriminator, self.compute, embeddings)
-
-    def __call__(self, tokens: Array) -> tuple[Array, Array]:
-        """Both networks' logits for the same tokens. This is what `init` runs."""
-        return self.generator(tokens), self.discriminator(tokens)
-
-
-def network_params(pair: Params, network: str) -> Params:
-    """Cuts the parameters of the "generator" or the "discriminator" alone out of an `RTD`'s."""
-    own = {name: part for name, part in pair[network].items() if name != "correction"}
-    return {"embeddings": pair["embeddings"]} | own
-
-
-class TaskModel(_Network):
+class TaskModel(Network):
     """An encoder with a classification, regression, tagging or question-answering head."""
 
     def setup(self) -> None:
@@ -188,13 +156,13 @@ class TaskModel(_Network):
         return self.head(hidden, segments, Dropout.from_key(dropout_key, len(tokens)).at(1))
 
 
-class Body(_Network):
+class Body(Network):
     """An encoder with no head: it gives its last hidden states."""
 
-    __call__ = _Network.encode
+    __call__ = Network.encode
 
 
-def build(spec: NetworkSpec, compute: Compute = Compute()) -> _Network:  # noqa: B008
+def build(spec: NetworkSpec, compute: Compute = Compute()) -> Network:  # noqa: B008
     """The network that a spec describes."""
     kinds = {"none": Body, "rtd": Discriminator, "mlm": Generator, "linear_mlm": Generator}
     return kinds.get(spec.head, TaskModel)(spec, compute)

@@ -34,6 +34,11 @@ def _mix(value: Array, first: Array, second: Array) -> Array:
     return (value ^ (value >> 15)) * jnp.uint32(0x846CA68B)
 
 
+def keeps(index: Array, first: Array, second: Array, rate: float) -> Array:
+    """Whether dropout keeps the element at a flat `index` of the row with these two seeds."""
+    return _mix(index, first, second) >= jnp.uint32(min(round(rate * 2**32), 2**32 - 1))
+
+
 class Dropout(NamedTuple):
     """The source of dropout masks for one place in a network.
 
@@ -66,5 +71,4 @@ class Dropout(NamedTuple):
             return x
         index = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
         first, second = self.seeds.T.reshape(2, -1, *[1] * index.ndim)
-        keep = _mix(index, first, second) >= jnp.uint32(min(round(rate * 2**32), 2**32 - 1))
-        return jnp.where(keep, x * (1 / (1 - rate)), 0)
+        return jnp.where(keeps(index, first, second, rate), x * (1 / (1 - rate)), 0)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from rtd_jax.batch import Batch, Params
-from rtd_jax.objectives.rtd import ReplacedTokenDetection
+from rtd_jax.objectives.pretext import Pretext
 from rtd_jax.training.parallel import Layout
 from rtd_jax.training.step import row_keys
 
@@ -16,6 +16,8 @@ _SEED = 0  # fixed, so that figures compare across steps and runs
 _SWAP_RATE = 0.1
 _POOL_ROWS = 4096
 _WATCHED_ROWS = 6
+# Every run reports these. With no discriminator they are not numbers.
+_DETECTION = ("discriminator_loss", "constant_guess_loss", "discriminator_auc", "random_swap_auc")
 
 # Is given a few rows' tokens and segments, then what the discriminator read, and its logits.
 Watcher = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], None]
@@ -40,7 +42,7 @@ class Evaluation:
 
     def __init__(
         self,
-        objective: ReplacedTokenDetection,
+        objective: Pretext,
         layout: Layout,
         take: Callable[[np.ndarray], Batch],
         count: int,
@@ -62,11 +64,16 @@ class Evaluation:
             batch = self.take(numbers)
             swapped, text = self._swap(batch, numbers), self._is_text(batch)
             inputs = jax.tree.map(lambda x: x[own], (batch, swapped, numbers))
-            part, shown, *arrays = jax.device_get(self._forward(params, inputs))
+            part, detected = jax.device_get(self._forward(params, inputs))
             sums.update({name: float(value) for name, value in part.items()})
+            if not detected:
+                continue
+            shown, *arrays = detected
             columns.append([x[text] for x in (*arrays, swapped != batch.tokens)])
             chosen = np.isin(numbers, watched)
             examples.append([x[chosen] for x in (batch.tokens, batch.segments, shown, arrays[0])])
+        if not columns:
+            return self.objective.summarize(sums) | dict.fromkeys(_DETECTION, float("nan"))
         if watch:
             watch(*map(np.concatenate, zip(*examples, strict=True)))
         logits, replaced, swap_logits, swaps = map(np.concatenate, zip(*columns, strict=True))
@@ -79,10 +86,12 @@ class Evaluation:
         batch, swapped, numbers = inputs
         keys = row_keys(jax.random.key(_SEED), numbers)
         counts = self.objective.count(batch, keys)
-        _, sums, steps = self.objective(params, batch, keys, counts, train=False)
+        _, sums, steps = self.objective(params, batch, keys, counts, None)
+        if (seen := steps.detection) is None:
+            return sums, None
         discriminator = self.objective.model.bind({"params": params}).discriminator
         swap_logits = discriminator(swapped, batch.segments)
-        return sums, steps.corrupted, steps.logits, steps.replaced, swap_logits
+        return sums, (seen.corrupted, seen.logits, seen.replaced, swap_logits)
 
     def _is_text(self, batch: Batch) -> np.ndarray:
         return (batch.segments > 0) & ~np.isin(batch.tokens, self.objective.vocabulary.special_ids)

@@ -18,7 +18,9 @@ STALLED = (
 )
 
 
-def diagnose(lines: Sequence[Mapping[str, Any]], warmup_steps: int) -> list[str]:
+def diagnose(
+    lines: Sequence[Mapping[str, Any]], warmup_steps: int, generator_learns: bool = True
+) -> list[str]:
     """Judges the last quarter of the run so far, once the warm-up is long past."""
     now = lines[-1]["step"]
     if now < max(3 * warmup_steps, 1000):
@@ -32,13 +34,16 @@ def diagnose(lines: Sequence[Mapping[str, Any]], warmup_steps: int) -> list[str]
     def average(name: str, among: Sequence[Mapping[str, Any]] = recent) -> float:
         return fmean(line[name] for line in among)
 
-    # Special tokens are never replaced, and knowing just that beats the constant guess a little.
-    replaced, text = average("share_replaced"), 1 - average("share_special")
-    free = mean(text * entropy(mean(replaced, text)), entropy(replaced))
-    guessing = average("discriminator_loss") > 0.99 * free * average("constant_guess_loss")
+    def collapsed() -> bool:
+        # Special tokens are never replaced, and knowing that beats the constant guess a little.
+        replaced, text = average("share_replaced"), 1 - average("share_special")
+        free = mean(text * entropy(mean(replaced, text)), entropy(replaced))
+        guessing = average("discriminator_loss") > 0.99 * free * average("constant_guess_loss")
+        return guessing and average("recall") < 0.001
+
     level = bool(before) and average("generator_loss") > 0.997 * average("generator_loss", before)
     signs = {
-        COLLAPSED: guessing and average("recall") < 0.001,
-        STALLED: level and average("generator_accuracy") < 0.1,
+        COLLAPSED: "recall" in recent[0] and collapsed(),
+        STALLED: generator_learns and level and average("generator_accuracy") < 0.1,
     }
     return [warning for warning, seen in signs.items() if seen]

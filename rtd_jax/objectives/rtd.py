@@ -1,68 +1,34 @@
 """Replaced Token Detection: the seven steps from a batch of text to a loss."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from rtd_jax.batch import Batch, Params, Vocabulary
-from rtd_jax.config import ObjectiveConfig
+from rtd_jax.batch import Batch, Params
 from rtd_jax.nn.heads import Guesses
-from rtd_jax.nn.networks import RTD, gather
-from rtd_jax.nn.randomness import split
-from rtd_jax.objectives.corruption import (
-    Masked,
-    label_replacements,
-    map_used_slots,
-    mask_tokens,
-    sample_replacements,
-)
-from rtd_jax.objectives.losses import (
-    binary_cross_entropy,
-    combine,
-    cross_entropy,
-    entropy,
-    loss_counts,
-    masked_sum,
-    mean,
-)
+from rtd_jax.nn.networks import gather
+from rtd_jax.nn.pair import RTD
+from rtd_jax.objectives.corruption import label_replacements
+from rtd_jax.objectives.guessing import Sampling
+from rtd_jax.objectives.losses import binary_cross_entropy, combine, entropy, masked_sum, mean
+from rtd_jax.objectives.masking import Masked
+from rtd_jax.objectives.pretext import Detection, Pretext, Steps
 from rtd_jax.training.objective import Outcome, Sums
 
 
-class Steps(NamedTuple):
-    """What each step made. `rtd trace` shows these, so it cannot drift from training."""
-
-    masked: Masked
-    guesses: Guesses
-    generator_losses: Array  # [B, K]
-    samples: Array  # [B, K]
-    corrupted: Array  # [B, T]
-    replaced: Array  # [B, T]
-    logits: Array  # [B, T]; positive means replaced
-    discriminator_losses: Array  # [B, T]
-
-
-@dataclass(frozen=True)
-class ReplacedTokenDetection:
-    model: RTD
-    config: ObjectiveConfig
-    vocabulary: Vocabulary
+class ReplacedTokenDetection(Pretext):
+    generator_count = "selected_count"  # what the generator's summed loss is divided by
 
     def __call__(
-        self, params: Params, batch: Batch, keys: Array, counts: Sums, *, train: bool
+        self, params: Params, batch: Batch, keys: Array, counts: Sums, step: Array | None
     ) -> Outcome:
-        config, model = self.config, self.model.bind({"params": params})
+        model, key = self.model.bind({"params": params}), self._keys(keys, step)
         generator, discriminator = model.generator, model.discriminator
         tokens, segments, types, _ = batch
-        mask_key, sample_key, *dropout_keys = split(keys, 4)
-        generator_key, discriminator_key = dropout_keys if train else (None, None)
 
         # 1. Masking.
-        masked = self._mask(batch, mask_key)
+        masked = self._mask(batch, key.mask)
         originals = gather(tokens, masked.positions)
 
         # 2. Generator forward pass, with logits at the selected positions only.
@@ -70,33 +36,30 @@ class ReplacedTokenDetection:
             hidden = generator.encode(masked.tokens, segments, types, dropout_key)
             return generator.guess(gather(hidden, masked.positions))
 
-        guesses = guess(generator_key)
-        generator_losses, right = self._judge(guesses, originals, masked)
+        guesses = guess(key.generator)
 
-        # 3. Sampling. No gradient passes through the sample.
-        source = guess(None) if train and config.sample_without_dropout else guesses
-        samples = self._sample(source, originals, masked, sample_key)
-        corrupted = masked.fill(tokens, samples)
+        # 3. Sampling, in the pass over the logits that gives their loss. It passes no gradient.
+        sampling = self._sampling(key.sample, originals, step)
+        generator_loss, verdicts = self._judge(guesses, originals, masked, sampling)
+        if self.config.sample_without_dropout and key.generator is not None:
+            _, second = self._judge(guess(None), originals, masked, sampling)
+            verdicts = verdicts._replace(samples=second.samples)
+        corrupted = masked.fill(tokens, verdicts.samples)
 
         # 4. Label creation.
         replaced = label_replacements(tokens, corrupted)
 
         # 5. Discriminator forward pass. The segments are those of the clean text.
-        hidden = discriminator.encode(corrupted, segments, types, discriminator_key)
+        hidden = discriminator.encode(corrupted, segments, types, key.discriminator)
         logits = discriminator.detect(hidden)
 
         # 6. Discriminator loss, at every real token.
         losses = binary_cross_entropy(logits, replaced)
 
         # 7. Combined loss.
-        steps = Steps(
-            masked, guesses, generator_losses, samples, corrupted, replaced, logits, losses
-        )
-        sums = self._sums(steps, right, batch)
-        if config.correction_weight:
-            corrections = discriminator.correct(gather(hidden, masked.positions))
-            correction_losses, _ = self._judge(corrections, originals, masked)
-            sums["correction_loss"] = masked_sum(correction_losses, masked.used)
+        steps = Steps(masked, guesses, verdicts, Detection(corrupted, replaced, logits, losses))
+        sums = {"generator_loss": generator_loss} | self._tallies(steps, batch)
+        sums |= self._correction(model, hidden, originals, masked)
         return Outcome(self._losses(sums | counts)["loss"], sums, steps)
 
     def init(self, key: Array) -> Params:
@@ -107,10 +70,6 @@ class ReplacedTokenDetection:
 
         return dict(self.model.init(key, jnp.zeros((1, 1), int), method=use_every_layer)["params"])
 
-    def count(self, batch: Batch, keys: Array) -> Sums:
-        masked = self._mask(batch, split(keys, 4)[0])
-        return self._counts(masked, real=batch.segments > 0)
-
     def summarize(self, sums: Mapping[str, float]) -> dict[str, float]:
         def ratio(top: str, bottom: str) -> float:
             return mean(sums[top], sums[bottom])
@@ -118,7 +77,7 @@ class ReplacedTokenDetection:
         share = ratio("replaced", "real")
         return {name: float(loss) for name, loss in self._losses(sums).items()} | {
             # The best that a discriminator can do by giving every token one probability.
-            "constant_guess_loss": entropy(share) * ratio("real", "discriminator_count"),
+            "constant_guess_loss": entropy(share) * ratio("real", "token_count"),
             "generator_accuracy": ratio("right", "selected"),
             "share_replaced": share,
             "share_special": ratio("special", "real"),
@@ -126,68 +85,40 @@ class ReplacedTokenDetection:
             "recall": ratio("caught", "replaced"),
         }
 
-    @jax.named_scope("masking")
-    def _mask(self, batch: Batch, key: Array) -> Masked:
-        return mask_tokens(
-            key,
-            batch.tokens,
-            mask_id=self.vocabulary.mask_id,
-            special_ids=self.vocabulary.special_ids,
-            real=batch.segments > 0,
-            rate=self.config.selection_rate,
-            mask_share=self.config.mask_share,
-            selection=self.config.selection,
-        )
+    def _sampling(self, keys: Array, originals: Array, step: Array | None) -> Sampling:
+        """The temperature falls exponentially to its setting, at which evaluation samples."""
+        config = self.config
+        temperature = None if config.temperature == 1 else jnp.float32(config.temperature)
+        if config.start_temperature is not None and step is not None:
+            excess = config.start_temperature - config.temperature
+            temperature = config.temperature + excess * jnp.exp(-step / config.temperature_steps)
+        return Sampling(keys, temperature, originals if config.disallow_correct else None)
 
-    def _usual_slots(self, masked: Masked) -> int:
-        return math.ceil(self.config.selection_rate * masked.tokens.shape[1])
+    def _correction(self, model: RTD, hidden: Array, originals: Array, masked: Masked) -> Sums:
+        """If it is asked to, the discriminator also guesses the original tokens."""
+        if not self.config.correction_weight:
+            return {}
+        corrections = model.discriminator.correct(gather(hidden, masked.positions))
+        return {"correction_loss": self._judge(corrections, originals, masked)[0]}
 
-    @jax.named_scope("token_loss")
-    def _judge(self, guesses: Guesses, originals: Array, masked: Masked) -> tuple[Array, Array]:
-        """The loss in each slot, and whether the likeliest token is the original."""
-
-        def judge(states: Array, originals: Array) -> tuple[Array, Array]:
-            logits = guesses.logits(states)
-            chosen = jnp.take_along_axis(logits, originals[..., None], axis=-1)[..., 0]
-            return cross_entropy(logits, originals), chosen >= logits.max(-1)
-
-        width = self._usual_slots(masked)
-        return map_used_slots(judge, masked.used, width, guesses.states, originals)
-
-    @jax.named_scope("sampling")
-    def _sample(self, guesses: Guesses, originals: Array, masked: Masked, key: Array) -> Array:
-        def sample(states: Array, originals: Array, keys: Array) -> Array:
-            return sample_replacements(
-                keys,
-                guesses.logits(states),
-                temperature=self.config.temperature,
-                forbidden=originals if self.config.disallow_correct else None,
-            )
-
-        keys, width = split(key, originals.shape[1]).T, self._usual_slots(masked)
-        return map_used_slots(sample, masked.used, width, guesses.states, originals, keys)
-
-    def _counts(self, masked: Masked, real: Array) -> Sums:
-        generator, discriminator = loss_counts(masked.used, real, self.config.reduction)
-        return {"generator_count": generator, "discriminator_count": discriminator}
-
-    def _sums(self, steps: Steps, right: Array, batch: Batch) -> Sums:
+    def _tallies(self, steps: Steps, batch: Batch) -> Sums:
+        masked, _, verdicts, detection = steps
+        assert detection is not None
         real = batch.segments > 0
-        used, flagged = steps.masked.used, real & (steps.logits > 0)
-        tallies = {
+        flagged = real & (detection.logits > 0)
+        flags = {
             "real": real,
             "special": real & jnp.isin(batch.tokens, jnp.array(self.vocabulary.special_ids)),
-            "selected": used,
-            "right": right & used,
-            "replaced": steps.replaced,
+            "selected": masked.used,
+            "right": verdicts.right & masked.used,
+            "replaced": detection.replaced,
             "flagged": flagged,
-            "caught": flagged & steps.replaced,
+            "caught": flagged & detection.replaced,
         }
         return {
-            "generator_loss": masked_sum(steps.generator_losses, used),
-            "discriminator_loss": masked_sum(steps.discriminator_losses, real),
-            **self._counts(steps.masked, real),
-            **{name: flags.sum(dtype=jnp.float32) for name, flags in tallies.items()},
+            "discriminator_loss": masked_sum(detection.losses, real),
+            **self._counts(masked, real),
+            **{name: each.sum(dtype=jnp.float32) for name, each in flags.items()},
         }
 
     def _losses(self, sums: Mapping[str, Array | float]) -> Sums:
@@ -195,12 +126,12 @@ class ReplacedTokenDetection:
         total, generator, discriminator = combine(
             sums["generator_loss"],
             sums["discriminator_loss"],
-            sums["generator_count"],
-            sums["discriminator_count"],
+            sums[self.generator_count],
+            sums["token_count"],
             self.config.discriminator_weight,
         )
         losses = {"loss": total, "generator_loss": generator, "discriminator_loss": discriminator}
         if self.config.correction_weight:
-            losses["correction_loss"] = mean(sums["correction_loss"], sums["generator_count"])
+            losses["correction_loss"] = mean(sums["correction_loss"], sums["selected_count"])
             losses["loss"] = total + self.config.correction_weight * losses["correction_loss"]
         return losses

@@ -17,8 +17,8 @@ from jax import Array
 
 from rtd_jax.batch import Batch, Params
 from rtd_jax.data.pieces import IGNORED, Piece
-from rtd_jax.nn.attention import piece_positions, same_piece
 from rtd_jax.nn.networks import TaskModel
+from rtd_jax.nn.sight import piece_positions, same_piece
 from rtd_jax.objectives.losses import cross_entropy, masked_sum, mean
 from rtd_jax.specs import HeadKind
 from rtd_jax.training.objective import Outcome, Sums
@@ -29,10 +29,10 @@ class TaskObjective:
     model: TaskModel
 
     def __call__(
-        self, params: Params, batch: Batch, keys: Array, counts: Sums, *, train: bool
+        self, params: Params, batch: Batch, keys: Array, counts: Sums, step: Array | None
     ) -> Outcome:
         model = self.model.bind({"params": params})
-        logits = model(batch.tokens, batch.segments, batch.types, keys if train else None)
+        logits = model(batch.tokens, batch.segments, batch.types, None if step is None else keys)
         total = masked_sum(self._losses(logits, batch), self._counted(batch))
         return Outcome(mean(total, counts["targets"]), {"loss": total} | self.count(batch, keys))
 

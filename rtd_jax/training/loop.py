@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Protocol
 
-import jax
-
 from rtd_jax.batch import Batch, Params
 from rtd_jax.config import RunConfig
 from rtd_jax.errors import Interrupted, UserError
@@ -81,15 +79,16 @@ class Loop:
         with self._catching_signals(), self._finishing_saves():
             while step < trainer.steps:
                 self.profile.reach(step, state)
-                state, report = trainer.step(state, job.batches(step, rows), self._request())
-                step += 1
+                batches = [job.batches(each, rows) for each in self._next_call(step)]
+                state, report = trainer.step(state, *batches, request=self._request())
                 self._unread.append((step, report))
+                step += len(batches)
 
                 logs = self._is_due(step, config.log.every_steps)
                 evaluates = self._is_due(step, job.evaluate_every)
                 lasting = self._is_due(step, config.checkpoint.keep_every_steps)
                 saves = lasting or self._is_due(step, config.checkpoint.every_steps)
-                # Reading the step before, not this one, keeps the devices busy meanwhile.
+                # Reading the call before, not this one, keeps the devices busy meanwhile.
                 request = self._read_reports(leave=1)
                 if not (logs or evaluates or saves or request):
                     continue
@@ -110,6 +109,17 @@ class Loop:
             raise Interrupted(step, self._signal or signal.SIGTERM)
         return state, heldout or {"step": step} | job.evaluate(state.params)
 
+    def _next_call(self, step: int) -> range:
+        """Several steps at once where nothing falls due among them, and otherwise one."""
+        job, config, count = self.job, self.job.config, self.job.trainer.steps_per_call
+        saves = config.checkpoint.every_steps, config.checkpoint.keep_every_steps
+        periods = (config.log.every_steps, job.evaluate_every, *saves)
+        busy = any(
+            self.profile.turns_at(each) or any(self._is_due(each, period) for period in periods)
+            for each in range(step + 1, step + count)
+        )
+        return range(step, step + (1 if busy or step % count else count))
+
     def _is_due(self, step: int, every: int | None) -> bool:
         """Everything is due at the last step."""
         return step == self.job.trainer.steps or (every is not None and step % every == 0)
@@ -123,25 +133,29 @@ class Loop:
         return Request.SAVE if due and is_primary() else Request.NOTHING
 
     def _read_reports(self, leave: int) -> int:
-        """Waits for all but `leave` of the dispatched steps. Gives the highest request in them."""
+        """Waits for all but `leave` of the dispatched calls. Gives the highest request in them."""
         request = 0
         while len(self._unread) > leave:
-            step, report = self._unread.popleft()
-            report = jax.device_get(report)
-            self._window.add(report)
-            self.monitor.advance(step)
-            request = max(request, int(report.request))
-            if report.skipped_in_a_row == 1:
-                log.warning(f"Step {step} was skipped: its loss or gradient is not finite.")
-            if report.skipped_in_a_row >= self.job.max_skipped_steps:
-                raise UserError(
-                    f"Stopped at step {step}: the loss or gradient was not finite for "
-                    f"{report.skipped_in_a_row} steps in a row. None of them was applied or saved. "
-                    "Train again with a lower optimizer.learning_rate, a longer "
-                    "optimizer.warmup_steps, or hardware.dtype=float32. To keep what was learned, "
-                    "give this workdir as the model for a run in a new one."
-                )
+            before, call = self._unread.popleft()
+            reports = self.job.trainer.read(call)
+            self._window.add(reports)
+            self.monitor.advance(before + len(reports))
+            request = max(request, int(reports[0].request))
+            for step, report in enumerate(reports, before + 1):
+                self._watch_skips(step, int(report.skipped_in_a_row))
         return request
+
+    def _watch_skips(self, step: int, in_a_row: int) -> None:
+        if in_a_row == 1:
+            log.warning(f"Step {step} was skipped: its loss or gradient is not finite.")
+        if in_a_row >= self.job.max_skipped_steps:
+            raise UserError(
+                f"Stopped at step {step}: the loss or gradient was not finite for "
+                f"{in_a_row} steps in a row. None of them was applied or saved. "
+                "Train again with a lower optimizer.learning_rate, a longer "
+                "optimizer.warmup_steps, or hardware.dtype=float32. To keep what was learned, "
+                "give this workdir as the model for a run in a new one."
+            )
 
     def _log_training(self, step: int) -> None:
         window, self._window = self._window, _Window()
@@ -216,16 +230,18 @@ class _Window:
 
     def __init__(self, *, compiles: bool = False) -> None:
         self.sums: Counter[str] = Counter()
-        self.steps = -compiles  # the step that compiles is not timed
-        self.began = time.monotonic()
+        self.compiles = compiles  # the call that compiles is not timed
+        self.steps, self.began = 0, time.monotonic()
 
-    def add(self, report: Report) -> None:
-        self.report = report
-        self.steps += 1
-        if not self.steps:
-            self.began = time.monotonic()
-        if not report.skipped_in_a_row:
-            self.sums.update({name: float(value) for name, value in report.sums.items()})
+    def add(self, reports: Sequence[Report]) -> None:
+        self.report = reports[-1]
+        if self.compiles:
+            self.compiles, self.began = False, time.monotonic()
+        else:
+            self.steps += len(reports)
+        for report in reports:
+            if not report.skipped_in_a_row:
+                self.sums.update({name: float(value) for name, value in report.sums.items()})
 
     def steps_per_second(self) -> float:
         return self.steps / (time.monotonic() - self.began) if self.steps else math.nan

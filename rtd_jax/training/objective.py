@@ -32,9 +32,12 @@ class Objective(Protocol):
         """
 
     def __call__(
-        self, params: Params, batch: Batch, keys: Array, counts: Sums, *, train: bool
+        self, params: Params, batch: Batch, keys: Array, counts: Sums, step: Array | None
     ) -> Outcome:
-        """One pass over these rows, where `counts` are those of the whole batch."""
+        """One pass over these rows, where `counts` are those of the whole batch.
+
+        `step` is the number of the update. It is None in evaluation, which has no dropout.
+        """
 
     def summarize(self, sums: Mapping[str, float]) -> dict[str, float]:
         """Metrics, `loss` among them, from sums over any number of rows."""

@@ -1,7 +1,8 @@
 """The learning-rate schedule, and the direction in which each optimizer moves the weights."""
 
 import re
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -20,19 +21,33 @@ def warmup_steps(config: OptimizerConfig, steps: int) -> int:
 
 
 def learning_rate(config: OptimizerConfig, steps: int, step: Array | int) -> Array:
-    """A linear warm-up times a linear decay that starts at step 0, as in ELECTRA's code.
+    """A linear warm-up times a linear decay to zero.
 
+    The decay starts at step 0, as in ELECTRA's code, or under "wsd" takes only the run's last part.
     The warm-up counts from 1, since an update at rate zero would be wasted.
     """
     warmup = jnp.minimum(1, (step + 1) / max(warmup_steps(config, steps), 1))
-    return config.learning_rate * warmup * (1 - step / steps)
+    decay_share = config.decay_share if config.schedule == "wsd" else 1
+    return config.learning_rate * warmup * jnp.minimum(1, (1 - step / steps) / decay_share)
 
 
-def direction(config: OptimizerConfig) -> optax.GradientTransformation:
+def direction(
+    config: OptimizerConfig, apart: Mapping[str, OptimizerConfig] | None = None
+) -> optax.GradientTransformation:
     """Turns gradients into the update at rate 1.
 
     The step applies the rate, so the schedule follows the step number even past skipped updates.
+    `apart` names top-level parts of the parameters that have their own settings, and are clipped
+    alone. All follow one schedule.
     """
+    if apart:
+        rules = {"rest": direction(config)} | {
+            name: optax.chain(direction(own), optax.scale(own.learning_rate / config.learning_rate))
+            for name, own in apart.items()
+        }
+        return optax.partition(
+            rules, _by_path(lambda path: path[0] if path[0] in apart else "rest")
+        )
     adam = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
     rule = {
         "paper_adam": _paper_adam(config),
@@ -63,15 +78,35 @@ def _paper_adam(config: OptimizerConfig) -> optax.GradientTransformation:
 
 
 def _muon() -> optax.GradientTransformation:
-    """Muon, scaled to the size of an Adam update (0.2) so that one learning rate serves both."""
+    """Muon, scaled to the size of an Adam update (0.2) so that one learning rate serves both.
 
-    def matrices(updates: Any) -> Any:
-        return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(), updates)
+    Matrices of one shape are treated as a batch. optax's Muon takes each alone, which on a GPU
+    means thousands of small kernels.
+    """
 
-    return optax.chain(
-        optax.contrib.scale_by_muon(weight_dimension_numbers=matrices),
-        optax.stateless_with_tree_map(lambda update, _: 0.2 * max(update.shape) ** 0.5 * update),
-    )
+    def orthogonalise(updates: Any, _: Any) -> Any:
+        leaves, tree = jax.tree.flatten(updates)
+        alike = defaultdict(list)
+        for index, leaf in enumerate(leaves):
+            alike[leaf.shape].append(index)
+        for shape, indices in alike.items():
+            batch = _newton_schulz(jnp.stack([leaves[index] for index in indices]))
+            for index, matrix in zip(indices, jnp.unstack(batch), strict=True):
+                leaves[index] = 0.2 * max(shape) ** 0.5 * matrix
+        return jax.tree.unflatten(tree, leaves)
+
+    return optax.chain(optax.trace(0.95, nesterov=True), optax.stateless(orthogonalise))
+
+
+def _newton_schulz(matrices: Array) -> Array:
+    """Brings the singular values of each matrix near to 1, by five steps of Muon's polynomial."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return _newton_schulz(matrices.mT).mT
+    x = matrices / (jnp.linalg.norm(matrices, axis=(1, 2), keepdims=True) + 1e-12)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = (3.4445 * jnp.eye(x.shape[1]) - 4.775 * gram + 2.0315 * gram @ gram) @ x
+    return x
 
 
 def _by_path(label: Callable[[Path], Any]) -> Callable[[Any], Any]:

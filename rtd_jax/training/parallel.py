@@ -1,7 +1,7 @@
 """The parallel modes: three thin wrappers around the one step."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import jax
@@ -86,6 +86,8 @@ class Layout:
                 out_specs=self.whole.spec,
                 check_vma=False,
             )
+        else:
+            step = self._on_mesh(step)
         layout = self.shardings(state)
         return jax.jit(
             step,
@@ -114,8 +116,18 @@ class Layout:
 
     def compile_forward(self, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         """`function(params, rows)`, given this host's rows. Every host gets the whole result."""
-        jitted = jax.jit(function, out_shardings=self.whole)
+        jitted = jax.jit(self._on_mesh(function), out_shardings=self.whole)
         return lambda params, rows: jitted(params, self.place_rows(rows))
+
+    def _on_mesh(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Lets code that the compiler cannot split, such as a fused kernel, find the devices."""
+
+        @wraps(function)
+        def traced(*arguments: Any) -> Any:
+            with jax.sharding.use_abstract_mesh(getattr(self.mesh, "abstract_mesh", self.mesh)):
+                return function(*arguments)
+
+        return traced
 
 
 def _identity(x: jax.Array) -> jax.Array:

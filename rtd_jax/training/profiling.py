@@ -17,13 +17,17 @@ class ProfileWindow:
         self.config, self.folder = config, folder
         self._open = False
 
+    def turns_at(self, step: int) -> bool:
+        """Whether the window opens or closes before this step."""
+        start = self.config.start_step
+        return start is not None and step in (start, start + self.config.steps)
+
     def reach(self, step: int, state: Any) -> None:
         """Call this before each step is dispatched."""
-        start = self.config.start_step
-        if start is None or not is_primary() or step not in (start, start + self.config.steps):
+        if not self.turns_at(step) or not is_primary():
             return
         jax.block_until_ready(state)
-        if step == start:
+        if step == self.config.start_step:
             jax.profiler.start_trace(self.folder.path)
             self._open = True
         else:

@@ -1,6 +1,7 @@
 """The one training step: a pure function of the state and a batch."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -53,11 +54,13 @@ class Step:
     optimizer: OptimizerConfig
     total_steps: int
     microbatches: int = 1
+    # Top-level parts of the parameters with their own settings. None freezes a part.
+    apart: Mapping[str, OptimizerConfig | None] = field(default_factory=dict)
 
     def init(self, seed: Array | int) -> State:
         weights_key, key = jax.random.split(jax.random.key(seed, impl="threefry2x32"))
         params = self.objective.init(weights_key)
-        moments, zero = direction(self.optimizer).init(params), jnp.zeros((), jnp.int32)
+        moments, zero = self._direction.init(self._trained(params)), jnp.zeros((), jnp.int32)
         return State(zero, jax.random.key_data(key), params, moments, zero, zero)
 
     def __call__(self, state: State, feed: Feed, axis: str | None = None) -> tuple[State, Report]:
@@ -66,9 +69,9 @@ class Step:
 
         with jax.named_scope("optimizer"):
             rate = learning_rate(self.optimizer, self.total_steps, state.step)
-            old = (state.params, state.optimizer)
-            updates, moments = direction(self.optimizer).update(gradients, old[1], old[0])
-            new = (optax.tree.add_scale(state.params, -rate, updates), moments)
+            old = (self._trained(state.params), state.optimizer)
+            updates, moments = self._direction.update(gradients, old[1], old[0])
+            new = (optax.tree.add_scale(old[0], -rate, updates), moments)
             norm = optax.tree.norm(gradients)
             finite = jnp.isfinite(norm) & jnp.isfinite(jnp.stack(list(sums.values()))).all()
             params, moments = optax.tree.where(finite, new, old)
@@ -77,9 +80,17 @@ class Step:
         in_a_row = jnp.where(finite, 0, state.skipped_in_a_row + 1)
         request = jax.lax.pmax(feed.requests.max(), axis) if axis else feed.requests.max()
         return (
-            State(state.step + 1, state.key, params, moments, skipped, in_a_row),
+            State(state.step + 1, state.key, state.params | params, moments, skipped, in_a_row),
             Report(sums, rate, norm, skipped, in_a_row, request),
         )
+
+    def several(self, state: State, feed: Feed, axis: str | None = None) -> tuple[State, Report]:
+        """An update for each entry of the batch's second axis. The reports come stacked."""
+
+        def update(state: State, batch: Batch) -> tuple[State, Report]:
+            return self(state, feed._replace(batch=batch), axis)
+
+        return jax.lax.scan(update, state, jax.tree.map(lambda x: x.swapaxes(0, 1), feed.batch))
 
     def gradients(self, state: State, feed: Feed, axis: str | None = None) -> tuple[Params, Sums]:
         """The gradient of the whole batch's loss, however the batch is split."""
@@ -93,12 +104,19 @@ class Step:
 
         @jax.jit  # traced once, though `_sum_over` needs its shapes before it loops
         def differentiate(batch: Batch, keys: Array) -> tuple[Params, Sums]:
-            def loss(params: Params) -> tuple[Array, Sums]:
-                return self.objective(params, batch, keys, counts, train=True)[:2]
+            def loss(trained: Params) -> tuple[Array, Sums]:
+                return self.objective(state.params | trained, batch, keys, counts, state.step)[:2]
 
-            return jax.grad(loss, has_aux=True)(state.params)
+            return jax.grad(loss, has_aux=True)(self._trained(state.params))
 
         return across_devices(_sum_over(self.microbatches, differentiate, feed.batch, keys))
+
+    @property
+    def _direction(self) -> optax.GradientTransformation:
+        return direction(self.optimizer, {name: own for name, own in self.apart.items() if own})
+
+    def _trained(self, params: Params) -> Params:
+        return {name: part for name, part in params.items() if self.apart.get(name, True)}
 
 
 def _sum_over(count: int, function: Any, *arrays: Any) -> Any:

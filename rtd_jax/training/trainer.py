@@ -1,7 +1,8 @@
 """The step, compiled for a layout of devices. Training and the benchmark both run this."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 
 import jax
 import numpy as np
@@ -24,9 +25,14 @@ def rows_per_device(rows: int, devices: int) -> int:
     return rows // devices
 
 
-def fitting_microbatch(rows: int, limit: int) -> int:
-    """The largest size up to `limit` that splits a device's rows evenly."""
-    return max(size for size in range(1, min(limit, rows) + 1) if rows % size == 0)
+def largest_divisor(whole: int, limit: int) -> int:
+    return max(size for size in range(1, min(limit, whole) + 1) if whole % size == 0)
+
+
+class OutOfMemory(UserError):
+    def __init__(self, message: str, microbatch_size: int = 1) -> None:
+        super().__init__(message)
+        self.microbatch_size = microbatch_size
 
 
 class Trainer:
@@ -41,11 +47,14 @@ class Trainer:
         steps: int,
         rows: int,
         microbatch_size: int | None = None,
+        steps_per_call: int = 1,
+        apart: Mapping[str, OptimizerConfig | None] | None = None,
     ) -> None:
         each = rows_per_device(rows, layout.devices)
-        self.microbatch_size = fitting_microbatch(each, microbatch_size or each)
+        self.microbatch_size = largest_divisor(each, microbatch_size or each)
         self.objective, self.layout, self.steps, self.rows = objective, layout, steps, rows
-        self.function = Step(objective, optimizer, steps, each // self.microbatch_size)
+        self.steps_per_call = steps_per_call
+        self.function = Step(objective, optimizer, steps, each // self.microbatch_size, apart or {})
         self.shapes: State = jax.eval_shape(self.function.init, 0)
         self._init = jax.jit(
             self.function.init,
@@ -53,6 +62,7 @@ class Trainer:
             compiler_options={"xla_backend_optimization_level": 0},  # it runs once
         )
         self._step = layout.compile_step(self.function, self.shapes)
+        self._several = layout.compile_step(self.function.several, self.shapes)
 
     def init(self, seed: int, given: Params | None = None) -> State:
         """A fresh state, made where it is to lie. `given` replaces any of its parameters."""
@@ -64,11 +74,24 @@ class Trainer:
             params[path] = self.layout.place(np.asarray(value, np.float32))
         return state._replace(params=unflatten_dict(params))
 
-    def step(self, state: State, batch: Batch, request: int = 0) -> tuple[State, Report]:
-        """Dispatches one update on this host's rows. `state` may not be used again."""
+    def step(self, state: State, *batches: Batch, request: int = 0) -> tuple[State, Report]:
+        """Dispatches an update for each batch of this host's rows, in one call.
+
+        `state` may not be used again. `read` takes the report apart.
+        """
         own = self.layout.own_rows(self.rows)
         rows = np.arange(own.start, own.stop, dtype=np.int32)
-        return self._step(state, Feed(batch, rows, np.full_like(rows, request)))
+        feed = Feed(batches[0], rows, np.full_like(rows, request))
+        if len(batches) == 1:
+            return self._step(state, feed)
+        stacked = jax.tree.map(lambda *arrays: np.stack(arrays, axis=1), *batches)
+        return self._several(state, feed._replace(batch=stacked))
+
+    @staticmethod
+    def read(report: Report) -> Sequence[Report]:
+        """Waits for a call, and gives the report of each of its updates."""
+        report = jax.tree.map(np.atleast_1d, jax.device_get(report))
+        return [jax.tree.map(itemgetter(index), report) for index in range(len(report.skipped))]
 
     @contextmanager
     def explaining_memory(self) -> Iterator[None]:
@@ -89,4 +112,5 @@ class Trainer:
                 "on several devices set parallel.mode=fsdp",
             ]
             cause = str(error).partition("\n")[0][:200]
-            raise UserError(f"Out of memory: {', or '.join(remedies)}. ({cause})") from error
+            message = f"Out of memory: {', or '.join(remedies)}. ({cause})"
+            raise OutOfMemory(message, self.microbatch_size) from error

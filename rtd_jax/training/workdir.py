@@ -35,7 +35,12 @@ class Record:
     @property
     def pair(self) -> PairSpec:
         """The networks of a pre-training run."""
-        return PairSpec(**self.networks, shared_embeddings=self.notes["shared_embeddings"])
+        return PairSpec(
+            self.networks["generator"],
+            self.networks["discriminator"],
+            self.notes["embeddings"],
+            self.notes["generator_kind"],
+        )
 
 
 def is_workdir(folder: Folder) -> bool:

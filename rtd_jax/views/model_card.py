@@ -19,6 +19,11 @@ _SUMMARIES = {
     "tagging": "tagger",
     "qa": "model for extractive question answering",
 }
+_METHODS = {
+    "rtd": "Pre-trained by Replaced Token Detection",
+    "mlm": "Pre-trained by masked language modelling",
+    "electric": "Pre-trained as Electric, so each logit is an energy with no fixed threshold,",
+}
 _FAMILIES = {"electra": "An ELECTRA", "bert": "A BERT", "modernbert": "A ModernBERT"}
 _PIPELINES = {
     "none": "feature-extraction",
@@ -67,7 +72,7 @@ def model_card(spec: NetworkSpec, class_name: str, parameters: int, run: Provena
 
 
 def _training(run: Provenance) -> list[str]:
-    method = "Pre-trained by Replaced Token Detection" if run.kind == "pretrain" else "Fine-tuned"
+    method = _METHODS[run.recipe["objective.name"]] if run.kind == "pretrain" else "Fine-tuned"
     recipe = {"base_model": run.base_model} | run.recipe
     recipe = {
         key: value

@@ -1,5 +1,6 @@
 """Progress on standard error: a bar in a terminal, and plain lines in a log file."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -61,7 +62,7 @@ class TrainingProgress:
         figures = "  ".join(
             f"{label} {line[name]:.4f}"
             for name, label in _SHOWN.items()
-            if line.get(name) is not None
+            if line.get(name) is not None and (name == "loss" or not math.isnan(line[name]))
         )
         if line["split"] == "heldout":
             messages.print(f"step {line['step']} held out:  {figures}", soft_wrap=True)

@@ -1,6 +1,6 @@
 """The seven steps of one forward pass, as a record and as a table."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from rich.box import SIMPLE_HEAD
@@ -11,9 +11,12 @@ from rich.text import Text
 from rtd_jax.views.terminal import plain, shade
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Trace:
-    """Labels and probabilities are of being original, as the method is usually taught."""
+    """Labels and probabilities are of being original, as the method is usually taught.
+
+    A masked language model has no steps 3 to 6.
+    """
 
     tokens: list[str]
     # 1. Masking
@@ -24,27 +27,35 @@ class Trace:
     candidate_probabilities: list[list[float]]
     generator_losses: list[float]
     # 3. Sampling
-    corrupted_tokens: list[str]
+    corrupted_tokens: list[str] = field(default_factory=list)
     # 4. Label creation
-    labels: list[int]
+    labels: list[int] = field(default_factory=list)
     # 5. Discriminator forward pass
-    original_probabilities: list[float]
+    original_probabilities: list[float] = field(default_factory=list)
     # 6. Discriminator loss
-    discriminator_losses: list[float]
+    discriminator_losses: list[float] = field(default_factory=list)
     # 7. Combined loss
     reduction: str
     generator_loss: float
-    discriminator_loss: float
-    discriminator_weight: float
-    correction_loss: float
-    correction_weight: float
+    discriminator_loss: float | None = None
+    discriminator_weight: float = 0.0
+    correction_loss: float = 0.0
+    correction_weight: float = 0.0
     loss: float
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
     def __rich__(self) -> RenderableType:
-        return Group(self._token_table(), self._candidate_table(), self._total())
+        tokens = self._token_table() if self.labels else self._masked_text()
+        return Group(tokens, self._candidate_table(), self._total())
+
+    def _masked_text(self) -> Text:
+        words = (
+            Text(plain(token), "bold yellow" if index in self.selected_positions else "")
+            for index, token in enumerate(self.masked_tokens)
+        )
+        return Text.assemble(("  1 Masked  ", "bold"), Text(" ").join(words))
 
     def _token_table(self) -> Table:
         table = Table("", "Token", "1 Masked", "3 Sampled", "4 Label", box=SIMPLE_HEAD)
@@ -68,7 +79,8 @@ class Trace:
     def _candidate_table(self) -> Table:
         table = Table("", "Token", "2 The generator's top candidates", "Loss", box=SIMPLE_HEAD)
         for slot, index in enumerate(self.selected_positions):
-            styles = {self.corrupted_tokens[index]: "bold red", self.tokens[index]: "green"}
+            styles = {self.corrupted_tokens[index]: "bold red"} if self.labels else {}
+            styles[self.tokens[index]] = "green"
             guesses = zip(self.candidates[slot], self.candidate_probabilities[slot], strict=True)
             table.add_row(
                 Text(str(index), "dim"),
@@ -81,10 +93,11 @@ class Trace:
         return table
 
     def _total(self) -> Text:
-        terms = [
-            f"generator {self.generator_loss:.6f}",
-            f"{self.discriminator_weight:g} × discriminator {self.discriminator_loss:.6f}",
-        ]
+        terms = [f"generator {self.generator_loss:.6f}"]
+        if self.discriminator_loss is not None:
+            terms.append(
+                f"{self.discriminator_weight:g} × discriminator {self.discriminator_loss:.6f}"
+            )
         if self.correction_weight:
             terms.append(f"{self.correction_weight:g} × correction {self.correction_loss:.6f}")
         return Text.assemble(

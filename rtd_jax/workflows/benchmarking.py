@@ -1,132 +1,146 @@
 """The compiled throughput of the very step that trains."""
 
-import resource
+import logging
 import statistics
-import sys
 import time
 from itertools import pairwise
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
 from rtd_jax.batch import Batch, Vocabulary
 from rtd_jax.config import PretrainConfig
 from rtd_jax.errors import UserError
-from rtd_jax.recipes import freeze
-from rtd_jax.specs import NetworkSpec, PairSpec, pair_spec
-from rtd_jax.training.trainer import Trainer
-from rtd_jax.workflows.hardware import with_hardware
-from rtd_jax.workflows.pretraining import make_trainer, require_positions
+from rtd_jax.recipes import freeze, update
+from rtd_jax.specs import pair_spec
+from rtd_jax.training.parallel import Layout, device_mesh
+from rtd_jax.training.trainer import OutOfMemory, largest_divisor
+from rtd_jax.workflows import ceilings
+from rtd_jax.workflows.hardware import find_platform
+from rtd_jax.workflows.pairs import make_trainer, require_positions
 
-_WARM_UP_STEPS = 2
+log = logging.getLogger(__name__)
+
 _SPECIALS = (0, 1, 2, 3)
 
+Result = dict[str, Any]
 
-def benchmark(config: ConfigDict, steps: int = 10) -> dict[str, Any]:
-    """Times `steps` updates on fresh random batches, after compiling and warming up."""
+
+class Stopwatch:
+    """A recipe's step, compiled and warmed up, to be timed on fresh random batches."""
+
+    def __init__(self, recipe: PretrainConfig, devices: int | None = None) -> None:
+        size = recipe.tokenizer.vocab_size
+        if size <= len(_SPECIALS):
+            raise UserError(f"tokenizer.vocab_size is {size}, which leaves no room for text.")
+        self.recipe, self.pair = recipe, pair_spec(recipe, size)
+        require_positions(self.pair, recipe.train.sequence_length)
+        find_platform(recipe.hardware.platform)
+        layout = Layout(recipe.parallel.mode, device_mesh(jax.devices()[:devices]))
+        vocabulary = Vocabulary(size, *_SPECIALS, special_ids=_SPECIALS)
+        self.trainer: Any = make_trainer(recipe, self.pair, vocabulary, layout)
+        self._random = np.random.default_rng(recipe.seed)
+        with self.trainer.explaining_memory():
+            self._state = jax.block_until_ready(self.trainer.init(recipe.seed))
+            began = time.perf_counter()
+            jax.block_until_ready(self._dispatch())
+            self._first_call = time.perf_counter() - began
+
+    def measure(self, calls: int) -> Result:
+        """The median of so many calls, each dispatched before the last is read, as in training."""
+        trainer, train = self.trainer, self.recipe.train
+        running, times = self._dispatch(), []
+        for _ in range(calls + 1):
+            queued = self._dispatch()
+            trainer.read(running)
+            times.append(time.perf_counter())
+            running = queued
+        trainer.read(running)
+        call = statistics.median(end - begin for begin, end in pairwise(times))
+        seconds, compute = call / trainer.steps_per_call, trainer.objective.model.compute
+        flops = train.batch_size * ceilings.flops_per_row(self.recipe, self.pair) / seconds
+        peak = ceilings.peak_rate(compute.dtype)
+        return {
+            "tokens_per_second": train.batch_size * train.sequence_length / seconds,
+            "step_seconds": seconds,
+            "compile_seconds": max(0.0, self._first_call - call),
+            "recipe_hours": train.steps * seconds / 3600,
+            "peak_memory_mb": ceilings.peak_memory_mb(),
+            "model_flops_per_second": flops,
+            "share_of_peak": peak and flops / (peak * trainer.layout.devices),
+            "device": jax.devices()[0].device_kind,
+            "devices": trainer.layout.devices,
+            "dtype": compute.dtype.name,
+            "attention": compute.kernel,
+            "sequence_length": train.sequence_length,
+            "microbatch_size": trainer.microbatch_size,
+            "steps_per_call": trainer.steps_per_call,
+        }
+
+    def _dispatch(self) -> Any:
+        trainer, recipe = self.trainer, self.recipe
+        own = trainer.layout.own_rows(trainer.rows)
+        shape = (trainer.steps_per_call, own.stop - own.start, recipe.train.sequence_length)
+        tokens = self._random.integers(len(_SPECIALS), recipe.tokenizer.vocab_size, shape, np.int32)
+        batches = [Batch(rows, np.ones_like(rows), np.zeros_like(rows)) for rows in tokens]
+        self._state, report = trainer.step(self._state, *batches)
+        return report
+
+
+def benchmark(config: ConfigDict, steps: int = 10, *, sweep: bool = False) -> Result:
+    """Times `steps` calls of the recipe's step, and with `sweep` those of its neighbours too."""
     recipe = freeze(config, PretrainConfig)
-    rows, length, size = (
-        recipe.train.batch_size,
-        recipe.train.sequence_length,
-        recipe.tokenizer.vocab_size,
-    )
-    if size <= len(_SPECIALS):
-        raise UserError(f"tokenizer.vocab_size is {size}, which leaves no room for text.")
-    pair = pair_spec(recipe, size)
-    require_positions(pair, length)
-    hardware = with_hardware(recipe, pair.discriminator, length).hardware
-    trainer = make_trainer(recipe, pair, Vocabulary(size, *_SPECIALS, special_ids=_SPECIALS))
-
-    with trainer.explaining_memory():
-        first, *durations = _durations(trainer, recipe, _WARM_UP_STEPS + steps)
-    seconds = statistics.median(durations[_WARM_UP_STEPS:])
-    memory = _peak_memory_mb()  # before the large matrices below can raise it
-    flops = rows * flops_per_row(recipe, pair) / seconds
-    matmul = _matmul_rate(hardware.dtype) * trainer.layout.devices
-    return {
-        "tokens_per_second": rows * length / seconds,
-        "step_seconds": seconds,
-        "compile_seconds": first - seconds,
-        "peak_memory_mb": memory,
-        "model_flops_per_second": flops,
-        "matmul_flops_per_second": matmul,
-        "share_of_matmul_rate": flops / matmul,
-        "device": jax.devices()[0].device_kind,
-        "devices": trainer.layout.devices,
-        "dtype": hardware.dtype,
-        "microbatch_size": trainer.microbatch_size,
-    }
+    result = _fitting(recipe, steps) if sweep else Stopwatch(recipe).measure(steps)
+    matmul = ceilings.matmul_rate(result["dtype"]) * result["devices"]
+    share = result["model_flops_per_second"] / matmul
+    result |= {"matmul_flops_per_second": matmul, "share_of_matmul_rate": share}
+    return result | _sweep(recipe, result, steps) if sweep else result
 
 
-def _durations(trainer: Trainer, recipe: PretrainConfig, steps: int) -> list[float]:
-    """Of the first step, which compiles, and of `steps` more."""
-    own, random = trainer.layout.own_rows(trainer.rows), np.random.default_rng(recipe.seed)
-    shape = (own.stop - own.start, recipe.train.sequence_length)
-
-    def fresh() -> Batch:
-        tokens = random.integers(len(_SPECIALS), recipe.tokenizer.vocab_size, shape, np.int32)
-        return Batch(tokens, np.ones_like(tokens), np.zeros_like(tokens))
-
-    state = jax.block_until_ready(trainer.init(recipe.seed))
-    times = [time.perf_counter()]
-    state, running = jax.block_until_ready(trainer.step(state, fresh()))
-    for _ in range(steps):  # one step ahead, as in the training loop
-        times.append(time.perf_counter())
-        state, queued = trainer.step(state, fresh())
-        jax.block_until_ready(running)
-        running = queued
-    times.append(time.perf_counter())
-    jax.block_until_ready(running)
-    return [end - begin for begin, end in pairwise(times)]
+def _fitting(recipe: PretrainConfig, steps: int) -> Result:
+    """The recipe's own result, or that at the largest halving of its microbatch that fits."""
+    while True:
+        try:
+            return Stopwatch(recipe).measure(steps)
+        except OutOfMemory as error:
+            if error.microbatch_size == 1:
+                raise
+            log.warning(f"A microbatch of {error.microbatch_size} does not fit.")
+            recipe = update(recipe, {"hardware.microbatch_size": error.microbatch_size // 2})
 
 
-def flops_per_row(recipe: PretrainConfig, pair: PairSpec) -> float:
-    """The arithmetic in a row's matrix products, counting the backward pass as twice the forward.
-
-    Work that is only repeated, as under remat, does not count.
-    """
-    length, objective = recipe.train.sequence_length, recipe.objective
-    selected = max(1, round(objective.selection_rate * length))
-
-    def body(spec: NetworkSpec) -> int:
-        feed_forward = (3 if spec.modern else 2) * spec.feed_forward_width
-        block = spec.width * (4 * spec.width + 2 * length + feed_forward)
-        projection = spec.embedding_width * spec.width * (spec.embedding_width != spec.width)
-        return length * (spec.layers * block + projection)
-
-    def guesses(spec: NetworkSpec) -> int:
-        if spec.head == "linear_mlm":
-            return selected * spec.width * spec.vocab_size
-        return selected * spec.embedding_width * (spec.width + spec.vocab_size)
-
-    generator = body(pair.generator) + guesses(pair.generator)
-    discriminator = body(pair.discriminator) + length * pair.discriminator.width**2
-    correction = guesses(pair.discriminator) if objective.correction_weight else 0
-    second_pass = generator if objective.sample_without_dropout else 0
-    return 2 * (3 * (generator + discriminator + correction) + second_pass)
+def _sweep(recipe: PretrainConfig, own: Result, steps: int) -> Result:
+    """Varies the microbatch, the number of devices and the length, one at a time."""
+    rows, length = recipe.train.batch_size, recipe.train.sequence_length
+    devices, size = own["devices"], own["microbatch_size"]
+    longest = pair_spec(recipe, 1).max_positions
+    sizes = {largest_divisor(rows // devices, n) for n in (max(1, size // 2), 2 * size, 4 * size)}
+    fewer = [2**n for n in range((devices - 1).bit_length()) if rows % 2**n == 0]
+    trials = [(devices, length, each) for each in sorted(sizes - {size})]
+    trials += [(each, length, size) for each in fewer if jax.process_count() == 1]
+    trials += [
+        (devices, each, largest_divisor(rows // devices, max(1, size * length // each)))
+        for each in (length // 2, 2 * length)
+        if 8 <= each <= longest
+    ]
+    results = [_row(devices, length, size, own), *(_trial(recipe, steps, *t) for t in trials)]
+    # Another length learns something else, so it is shown and never recommended.
+    rivals = [each for each in results if each["fits"] and each["sequence_length"] == length]
+    return {"sweep": results, "recommended": max(rivals, key=lambda r: r["tokens_per_second"])}
 
 
-def _peak_memory_mb() -> float:
-    """Of the fullest device, or on a CPU of the whole process, compiler included."""
-    if all(stats := [device.memory_stats() for device in jax.local_devices()]):
-        return max(each["peak_bytes_in_use"] for each in stats) / 2**20
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (2**20 if sys.platform == "darwin" else 2**10)
+def _trial(recipe: PretrainConfig, steps: int, devices: int, length: int, size: int) -> Result:
+    log.info(f"Trying {devices} device(s), rows of {length}, and {size} at once.")
+    changed = update(recipe, {"train.sequence_length": length, "hardware.microbatch_size": size})
+    try:
+        return _row(devices, length, size, Stopwatch(changed, devices).measure(steps))
+    except OutOfMemory:
+        return _row(devices, length, size, {})
 
 
-def _matmul_rate(dtype: Any) -> float:
-    """The best rate of one device on one large product."""
-    size = 2048 if jax.default_backend() == "cpu" else 8192
-    matrix, multiply = (
-        jax.random.normal(jax.random.key(0), (size, size), dtype),
-        jax.jit(jnp.matmul),
-    )
-    times = []
-    for _ in range(8):
-        began = time.perf_counter()
-        multiply(matrix, matrix).block_until_ready()
-        times.append(time.perf_counter() - began)
-    return 2 * size**3 / min(times)
+def _row(devices: int, length: int, size: int, result: Result) -> Result:
+    setting = {"devices": devices, "sequence_length": length, "microbatch_size": size}
+    figures = ("tokens_per_second", "step_seconds", "share_of_peak", "recipe_hours")
+    return setting | {"fits": bool(result)} | {name: result.get(name) for name in figures}

@@ -52,9 +52,11 @@ def _choose(stored: Stored, network: str) -> hub.Network:
     if network == "discriminator":
         return stored.network
     generator = stored.generator or stored.network
+    if generator.spec.head == "cloze":
+        raise UserError("transformers has no class for the two towers of Electric's generator.")
     if generator.spec.head not in ("mlm", "linear_mlm"):
         raise UserError(
-            f"{stored.name} has no generator. Export it from the workdir of a pre-training run."
+            f"{stored.name} has no generator. Export it from the workdir of a run that has one."
         )
     return generator
 
@@ -65,6 +67,8 @@ def _notes(stored: Stored) -> dict[str, Any]:
         return stored.network.notes
     record = stored.run.record
     notes = {"sequence_length": record.config["train"]["sequence_length"]}
+    if stored.electric_rate:
+        notes["electric_rate"] = stored.electric_rate
     return notes | ({"task": record.notes["task"]} if "task" in record.notes else {})
 
 

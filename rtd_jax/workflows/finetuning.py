@@ -16,7 +16,6 @@ from rtd_jax.batch import Batch, Params
 from rtd_jax.config import FinetuneConfig
 from rtd_jax.data.reading import describe_sources
 from rtd_jax.errors import UserError
-from rtd_jax.nn.layers import Compute
 from rtd_jax.nn.networks import TaskModel
 from rtd_jax.recipes import flatten, update
 from rtd_jax.specs import NetworkSpec
@@ -33,7 +32,7 @@ from rtd_jax.training.parallel import Layout
 from rtd_jax.training.trainer import Trainer
 from rtd_jax.training.workdir import Record, write_record
 from rtd_jax.workflows.forward import Forward
-from rtd_jax.workflows.hardware import find_platform, with_hardware
+from rtd_jax.workflows.hardware import compute_for, find_platform, with_hardware
 from rtd_jax.workflows.loading import Stored, load_model
 from rtd_jax.workflows.predicting import decode_cases, run_cases
 from rtd_jax.workflows.running import open_run
@@ -114,6 +113,9 @@ class _Tuner:
         spec = replace(source.network.spec, head=task.head, labels=task.labels)
         spec = replace(spec, dropout=train.dropout, attention_dropout=train.dropout)
         batches = TaskBatches(data.training, train.batch_size, spec.max_positions)
+        at_once = (
+            config.hardware.steps_per_call or 1
+        )  # not the profile's: it takes a second compile
         config = with_hardware(config, spec, batches.row_length)
         layout = Layout(config.parallel.mode)
         # Empty rows make up equal microbatches on every device.
@@ -121,12 +123,15 @@ class _Tuner:
         microbatches = -(-each // (config.hardware.microbatch_size or each))
         size = -(-each // microbatches)
         trainer = Trainer(
-            TaskObjective(TaskModel(spec, Compute.of(config.hardware))),
+            TaskObjective(
+                TaskModel(spec, compute_for(config.hardware, [spec], batches.row_length))
+            ),
             config.optimizer,
             layout,
             steps=train.epochs * batches.steps_per_epoch,
             rows=size * microbatches * layout.devices,
             microbatch_size=size,
+            steps_per_call=at_once,
         )
         return cls(source, data, config, inputs, spec, batches, trainer)
 

@@ -1,14 +1,18 @@
 """Finding the devices, and settling the hardware settings for them."""
 
 import logging
-import os
+import math
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
 
-from rtd_jax.config import RunConfig
+from rtd_jax.config import HardwareConfig, RunConfig
 from rtd_jax.errors import UserError
+from rtd_jax.nn.kernels import choose_kernel
+from rtd_jax.nn.layers import Compute
 from rtd_jax.recipes import with_profile
 from rtd_jax.specs import NetworkSpec
 from rtd_jax.training import hosts
@@ -22,7 +26,7 @@ _INSTALL = {"gpu": 'pip install "jax[cuda13]"', "tpu": 'pip install "jax[tpu]"'}
 
 def find_platform(wanted: str | None) -> Any:
     """Joins the hosts and gives the platform. It refuses one other than `wanted`."""
-    if wanted == "cpu" and not jax.config.jax_platforms:
+    if wanted == "cpu" and not _platforms_are_set():
         jax.config.update("jax_platforms", "cpu")  # this has no effect once JAX has started
     hosts.connect()
     try:
@@ -44,12 +48,26 @@ def find_platform(wanted: str | None) -> Any:
     )
 
 
+def _platforms_are_set() -> bool:
+    return bool(jax.config.values["jax_platforms"])
+
+
 def _has_hidden_gpu() -> bool:
-    return os.path.exists("/dev/nvidia0") and not jax.config.jax_platforms  # noqa: PTH110
+    return Path("/dev/nvidia0").exists() and not _platforms_are_set()
 
 
 def with_hardware(config: Config, spec: NetworkSpec, length: int) -> Config:
     """Fills in the hardware settings that the user left open, for this network and row length."""
     platform = find_platform(config.hardware.platform)
     sizes = {"length": length, "width": spec.width, "layers": spec.layers}
+    stats = jax.local_devices()[0].memory_stats() or {}
+    if "bytes_limit" in stats:
+        sizes["memory"] = 2 ** int(math.log2(stats["bytes_limit"]))  # the same on every host
     return replace(config, hardware=with_profile(config.hardware, platform, **sizes))
+
+
+def compute_for(hardware: HardwareConfig, networks: Sequence[NetworkSpec], length: int) -> Compute:
+    """How to compute these networks, given settled settings. It says which kernel attends."""
+    kernel, reason = choose_kernel(hardware, networks, length)
+    log.info(f"Attention is {kernel}: {reason}.")
+    return Compute.of(hardware, kernel)

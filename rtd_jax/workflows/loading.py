@@ -8,7 +8,7 @@ from rtd_jax import hub
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import UserError
 from rtd_jax.hub import Network
-from rtd_jax.nn.networks import network_params
+from rtd_jax.nn.pair import discriminator_params, generator_params
 from rtd_jax.storage import Folder, Location
 from rtd_jax.training.checkpoints import Checkpoints
 from rtd_jax.training.metrics import Line, read_metrics
@@ -33,6 +33,16 @@ class Stored:
     network: Network  # the discriminator, or whatever else the model is
     generator: Network | None = None  # only a pre-training workdir has both
     run: StoredRun | None = None  # None for a Hugging Face model
+
+    @property
+    def electric_rate(self) -> float | None:
+        """The selection rate of a model whose head gives Electric's energies, and else None."""
+        if not self.run:
+            return (
+                self.network.notes.get("electric_rate") if self.network.spec.head == "rtd" else None
+            )
+        objective = self.run.record.config.get("objective", {})
+        return objective["selection_rate"] if objective.get("name") == "electric" else None
 
 
 def load_model(location: Location) -> Stored:
@@ -63,8 +73,10 @@ def _load_workdir(folder: Folder) -> Stored:
         raise UserError(f"{folder}/tokenizer is not the tokenizer that this run was trained with.")
     if record.kind == "finetune":
         return Stored(str(folder), tokenizer, Network(record.networks["model"], params), run=run)
-    discriminator, generator = (
-        Network(record.networks[name], network_params(params, name))
-        for name in ("discriminator", "generator")
-    )
+    pair, generator = record.pair, None
+    if pair.kind != "uniform":
+        generator = Network(pair.generator, generator_params(pair, params))
+    if generator and pair.kind == "alone":
+        return Stored(str(folder), tokenizer, generator, run=run)
+    discriminator = Network(pair.discriminator, discriminator_params(pair, params))
     return Stored(str(folder), tokenizer, discriminator, generator, run)

@@ -82,7 +82,7 @@ class Model:
         """How likely each token is to have been replaced, in texts of any length.
 
         `score` is the mean log probability that a token is original, so higher is more plausible.
-        It is None for a text with no tokens.
+        For Electric it is the pseudo-log-likelihood of the text. With no tokens it is None.
 
         >>> import rtd_jax
         >>> [result] = rtd_jax.load(workdir).score(["The chef ate the meal."])

@@ -11,32 +11,30 @@ from typing import Any, NamedTuple
 import jax
 from ml_collections import ConfigDict
 
-from rtd_jax.batch import Params, Vocabulary
+from rtd_jax.batch import Params
+from rtd_jax.combinations import require_sensible
 from rtd_jax.config import PretrainConfig
 from rtd_jax.data.corpus import Corpus
 from rtd_jax.data.order import TrainingBatches
 from rtd_jax.data.packing import Rows
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import UserError
-from rtd_jax.nn.layers import Compute
-from rtd_jax.nn.networks import RTD
 from rtd_jax.objectives.health import diagnose
-from rtd_jax.objectives.rtd import ReplacedTokenDetection
 from rtd_jax.recipes import freeze, get_config
 from rtd_jax.specs import PairSpec, pair_spec
 from rtd_jax.storage import Folder, Location
 from rtd_jax.training import hosts
 from rtd_jax.training.loop import Job
 from rtd_jax.training.optimizer import warmup_steps
-from rtd_jax.training.parallel import Layout
-from rtd_jax.training.trainer import Trainer, rows_per_device
+from rtd_jax.training.trainer import rows_per_device
 from rtd_jax.training.workdir import Record
 from rtd_jax.workflows import corpora
 from rtd_jax.workflows.corpora import Sources
 from rtd_jax.workflows.evaluating import heldout_evaluation
-from rtd_jax.workflows.hardware import find_platform, with_hardware
+from rtd_jax.workflows.hardware import find_platform
 from rtd_jax.workflows.initialising import starting_point
 from rtd_jax.workflows.loading import load_model
+from rtd_jax.workflows.pairs import make_trainer, require_positions, vocabulary_for
 from rtd_jax.workflows.running import Run, open_run
 from rtd_jax.workflows.sentences import keep_sentences
 
@@ -71,13 +69,19 @@ def pretrain(
     """
     recipe = freeze(get_config(config) if isinstance(config, str) else config, PretrainConfig)
     names = corpora.as_list(data)
-    if init_generator and not init:
-        raise UserError("--init-generator needs --init, which names the discriminator.")
+    require_sensible(recipe)
+    if init_generator and not init and recipe.generator.kind != "frozen":
+        raise UserError(
+            "--init-generator needs --init, which names the discriminator, or else "
+            "generator.kind=frozen."
+        )
     if any(Folder(workdir).path == Path(name).absolute() for name in names):
         raise UserError(f"{workdir} is both the data and the workdir. Give the run its own folder.")
     find_platform(recipe.hardware.platform)
     rows_per_device(recipe.train.batch_size, jax.device_count())
-    if not init:  # before any slow work; the size of the vocabulary does not matter yet
+    if (
+        not init and not init_generator
+    ):  # before any slow work; the size of the vocabulary does not matter yet
         require_positions(pair_spec(recipe, 1), recipe.train.sequence_length)
 
     with open_run(workdir, "pretrain", recipe) as run:
@@ -96,41 +100,22 @@ def pretrain(
                 "corpus": ", ".join(text.train.fingerprint for text in texts),
                 "init": start.fingerprint if start else "none",
             },
-            notes={"shared_embeddings": pair.shared_embeddings, "init": start and start.name},
+            notes={
+                "embeddings": pair.embeddings,
+                "generator_kind": pair.kind,
+                "init": start and start.name,
+            },
         )
         job = _job(recipe, pair, texts, run.folder)
         return run.train(job, record, tokenizer, lambda: start.params if start else None)[1]
 
 
-def make_trainer(recipe: PretrainConfig, pair: PairSpec, vocabulary: Vocabulary) -> Trainer:
-    """The step that `pretrain` runs, on this machine's devices."""
-    hardware = with_hardware(recipe, pair.discriminator, recipe.train.sequence_length).hardware
-    model = RTD(pair, Compute.of(hardware))
-    return Trainer(
-        ReplacedTokenDetection(model, recipe.objective, vocabulary),
-        recipe.optimizer,
-        Layout(recipe.parallel.mode),
-        steps=recipe.train.steps,
-        rows=recipe.train.batch_size,
-        microbatch_size=hardware.microbatch_size,
-    )
-
-
-def require_positions(pair: PairSpec, length: int) -> None:
-    if length > pair.max_positions:
-        network = "model" if length > pair.discriminator.max_positions else "generator"
-        raise UserError(
-            f"train.sequence_length is {length}, but there are only {pair.max_positions} "
-            f"positions. Lower it or, when training from scratch, raise {network}.max_positions."
-        )
-
-
 def _start(
     run: Run, recipe: PretrainConfig, init: Location | None, generator: Location | None
 ) -> Start | None:
-    if init:
-        model = load_model(init)
-        pair, params = starting_point(recipe, model, load_model(generator) if generator else None)
+    models = [load_model(name) if name else None for name in (init, generator)]
+    if model := models[0] or models[1]:
+        pair, params = starting_point(recipe, *models)
         weights = hashlib.sha256()
         for leaf in jax.tree.leaves(params):
             weights.update(leaf.tobytes())
@@ -140,6 +125,8 @@ def _start(
         # The run needs that model no more, so it resumes even if the model is gone.
         tokenizer = corpora.load_tokenizer(str(run.folder))
         return Start(earlier.notes["init"], earlier.pair, tokenizer, None, earlier.inputs["init"])
+    if recipe.generator.kind == "frozen":
+        raise UserError("generator.kind=frozen needs a masked language model as --init-generator.")
     return None
 
 
@@ -170,7 +157,7 @@ def _corpora(
 
 
 def _job(recipe: PretrainConfig, pair: PairSpec, texts: Sequence[Corpus], folder: Folder) -> Job:
-    train, vocabulary = recipe.train, texts[0].tokenizer.vocabulary
+    train, vocabulary = recipe.train, vocabulary_for(recipe.objective, texts[0].tokenizer)
     rows = [Rows(text.train, train.sequence_length, vocabulary) for text in texts]
     batches = TrainingBatches(rows, recipe.data.weights, train.batch_size, recipe.seed)
     trainer = make_trainer(recipe, pair, vocabulary)
@@ -192,5 +179,9 @@ def _job(recipe: PretrainConfig, pair: PairSpec, texts: Sequence[Corpus], folder
         evaluate_every=recipe.evaluation.every_steps,
         max_skipped_steps=train.max_skipped_steps,
         tokens_per_step=train.batch_size * train.sequence_length,
-        diagnose=partial(diagnose, warmup_steps=warmup_steps(recipe.optimizer, train.steps)),
+        diagnose=partial(
+            diagnose,
+            warmup_steps=warmup_steps(recipe.optimizer, train.steps),
+            generator_learns=pair.kind not in ("uniform", "frozen"),
+        ),
     )

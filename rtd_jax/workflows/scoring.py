@@ -11,6 +11,7 @@ from rtd_jax.config import DataConfig, ReadConfig
 from rtd_jax.data import reading
 from rtd_jax.data.pieces import Piece
 from rtd_jax.errors import UserError
+from rtd_jax.objectives.electric import noise_odds
 from rtd_jax.workflows.forward import Forward
 from rtd_jax.workflows.loading import Stored
 
@@ -27,6 +28,7 @@ class Score:
     tokens: list[str]
     offsets: np.ndarray  # [N, 2] where each token starts and ends in the text
     logits: np.ndarray  # [N]; positive means replaced
+    energies: np.ndarray | None = None  # [N], of an Electric model
 
     @property
     def replaced_probability(self) -> np.ndarray:
@@ -34,8 +36,12 @@ class Score:
 
     @property
     def score(self) -> float | None:
-        """The mean log probability that a token is original. A text with no tokens has none."""
-        return -float(np.logaddexp(0, self.logits).mean()) if self.tokens else None
+        """The mean log probability that a token is original, or Electric's pseudo-likelihood."""
+        if not self.tokens:
+            return None
+        if self.energies is not None:
+            return -float(self.energies.sum())
+        return -float(np.logaddexp(0, self.logits).mean())
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -62,8 +68,13 @@ def score(stored: Stored, texts: Iterable[str]) -> Iterator[Score]:
         for index, logits in _outputs(stored, forward, [text.ids for text in encoded]):
             parts[index].append(logits)
         for text, (ids, offsets, _), stretches in zip(some, encoded, parts, strict=True):
-            logits = np.concatenate(stretches, dtype=np.float64)[1:-1]
-            yield Score(text, [tokenizer.token(id) for id in ids], offsets, logits)
+            outputs = np.concatenate(stretches, dtype=np.float64)[1:-1]
+            tokens = [tokenizer.token(id) for id in ids]
+            if rate := stored.electric_rate:  # against uniform noise, since exports have no towers
+                logits = outputs - np.log(tokenizer.vocabulary.size) + noise_odds(rate)
+                yield Score(text, tokens, offsets, logits, energies=outputs)
+            else:
+                yield Score(text, tokens, offsets, outputs)
 
 
 def read_texts(source: str, config: ReadConfig) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import itertools
 import unicodedata
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -35,7 +36,7 @@ def trace(stored: Stored, text: str, seed: int = 0) -> Trace:
 
     @jax.jit
     def run(params: Params, keys: jax.Array) -> Any:
-        _, sums, steps = objective(params, batch, keys, objective.count(batch, keys), train=False)
+        _, sums, steps = objective(params, batch, keys, objective.count(batch, keys), None)
         top = jax.lax.top_k(jax.nn.softmax(steps.guesses.logits()), _CANDIDATES)
         return sums, jax.tree.map(lambda x: x[0], (steps._replace(guesses=None), top))
 
@@ -50,24 +51,29 @@ def trace(stored: Stored, text: str, seed: int = 0) -> Trace:
 
     slots = np.argsort(steps.masked.positions[steps.masked.used])
     losses = objective.summarize({name: float(value) for name, value in sums.items()})
-    return Trace(
+    guessed = Trace(
         tokens=spelt(tokens),
         selected_positions=steps.masked.positions[slots].tolist(),
         masked_tokens=spelt(steps.masked.tokens),
         candidates=[spelt(row) for row in candidates[slots]],
         candidate_probabilities=probabilities[slots].tolist(),
-        generator_losses=steps.generator_losses[slots].tolist(),
-        corrupted_tokens=spelt(steps.corrupted),
-        labels=(~steps.replaced).astype(int).tolist(),
-        original_probabilities=jax.nn.sigmoid(-steps.logits).tolist(),
-        discriminator_losses=steps.discriminator_losses.tolist(),
+        generator_losses=steps.verdicts.losses[slots].tolist(),
         reduction=config.reduction,
         generator_loss=losses["generator_loss"],
+        loss=losses["loss"],
+    )
+    if (detection := steps.detection) is None:
+        return guessed
+    return replace(
+        guessed,
+        corrupted_tokens=spelt(detection.corrupted),
+        labels=(~detection.replaced).astype(int).tolist(),
+        original_probabilities=jax.nn.sigmoid(-detection.logits).tolist(),
+        discriminator_losses=detection.losses.tolist(),
         discriminator_loss=losses["discriminator_loss"],
         discriminator_weight=config.discriminator_weight,
         correction_loss=losses.get("correction_loss", 0.0),
         correction_weight=config.correction_weight,
-        loss=losses["loss"],
     )
 
 
@@ -110,7 +116,5 @@ def trace_example() -> Trace:
         generator_loss=float(losses.generator),
         discriminator_loss=float(losses.discriminator),
         discriminator_weight=weight,
-        correction_loss=0.0,
-        correction_weight=0.0,
         loss=float(losses.total),
     )

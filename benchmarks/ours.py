@@ -1,0 +1,18 @@
+"""What `rtd benchmark` times, as a contender for `race.py`. Its argument is a config, as JSON."""
+
+import json
+import sys
+
+from rtd_jax.cli import process
+from rtd_jax.config import PretrainConfig
+from rtd_jax.recipes import freeze
+
+if __name__ == "__main__":
+    process.set_up()
+    process.keep_step_memory()
+    from rtd_jax.workflows.benchmarking import Stopwatch
+
+    stopwatch = Stopwatch(freeze(json.loads(sys.argv[1]), PretrainConfig))
+    print(json.dumps(stopwatch.measure(1)), flush=True)
+    for line in sys.stdin:
+        print(json.dumps(stopwatch.measure(int(line))), flush=True)

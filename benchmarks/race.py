@@ -1,0 +1,129 @@
+"""Alternates our step with the PyTorch peer's on a CPU, and prints the ratio of their speeds.
+
+    python benchmarks/race.py [--config small] [--set KEY=VALUE]...
+
+Each contender is a process that compiles, and then times a few steps whenever it is its turn. The
+peer enters three times: eager, eager with accumulated gradients, and compiled. The ratio is against
+the fastest. Run nothing else meanwhile.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+
+HERE = Path(__file__).absolute().parent
+sys.path.insert(0, str(HERE.parent))  # so that a checkout needs no installing
+
+from rtd_jax import recipes
+from rtd_jax.config import PretrainConfig
+from rtd_jax.specs import pair_spec
+
+OURS = "rtd_jax"
+CPU_SETTINGS = ["train.batch_size=16", "train.sequence_length=128", "hardware.platform=cpu"]
+
+
+def recipe_of(name: str, assignments: Iterable[str]) -> PretrainConfig:
+    recipe = recipes.freeze(recipes.get_config(name), PretrainConfig)
+    return recipes.update(recipe, recipes.parse_assignments(assignments, PretrainConfig))
+
+
+def start(script: str, argument: dict, python: str = sys.executable) -> subprocess.Popen:
+    path = os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")]))
+    variables = os.environ | {"PYTHONPATH": path, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    command, pipe = [python, str(HERE / script), json.dumps(argument)], subprocess.PIPE
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=variables)
+
+
+def start_ours(recipe: PretrainConfig) -> subprocess.Popen:
+    return start("ours.py", asdict(recipe))
+
+
+def start_peer(
+    recipe: PretrainConfig, microbatches: int, compiled: bool, python: str = sys.executable
+) -> subprocess.Popen:
+    task = {
+        "pair": asdict(pair_spec(recipe, recipe.tokenizer.vocab_size)),
+        "objective": asdict(recipe.objective),
+        "optimizer": recipe.optimizer.name,
+        "shape": [recipe.train.batch_size, recipe.train.sequence_length],
+        "device": "cuda" if recipe.hardware.platform == "gpu" else "cpu",
+        "microbatches": microbatches,
+        "compile": compiled,
+    }
+    return start("peer.py", task, python)
+
+
+def answer(process: subprocess.Popen) -> dict:
+    """A process's next line of JSON. A contender's first says that it is ready."""
+    for line in process.stdout:
+        if line.startswith("{"):
+            return json.loads(line)
+    sys.exit(f"{process.args[1]} ended with status {process.wait()}; its error is above.")
+
+
+def race(contenders: dict[str, subprocess.Popen], steps: int, rounds: int) -> dict[str, dict]:
+    """Each ready contender's figures, with its time as a multiple of ours in the same round."""
+    results: dict[str, list[dict]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, process in contenders.items():
+            print(steps, file=process.stdin, flush=True)
+            results[name].append(answer(process))
+    for process in contenders.values():
+        process.communicate()
+
+    def summary(own: list[dict]) -> dict:
+        pairs = zip(own, results[OURS], strict=True)
+        ratios = sorted(theirs["step_seconds"] / ours["step_seconds"] for theirs, ours in pairs)
+        middle = sorted(own, key=lambda each: each["step_seconds"])[len(own) // 2]
+        memory = own[-1]["peak_memory_mb"]
+        return middle | {
+            "peak_memory_mb": memory,
+            "ratio": statistics.median(ratios),
+            "ratios": ratios,
+        }
+
+    return {name: summary(own) for name, own in results.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--config", default="small")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--steps", type=int, default=3, help="in each round")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--eager-only", action="store_true", help="for lack of a C++ compiler")
+    parser.add_argument("--peer-python", default=sys.executable, help="a Python that has torch")
+    arguments = parser.parse_args()
+    recipe = recipe_of(arguments.config, [*CPU_SETTINGS, *arguments.set])
+
+    forms = {"eager peer": (1, False), "eager peer in 4 parts": (4, False)}
+    forms |= {} if arguments.eager_only else {"compiled peer": (1, True)}
+    contenders = {OURS: start_ours(recipe)}
+    contenders |= {
+        name: start_peer(recipe, *form, arguments.peer_python) for name, form in forms.items()
+    }
+    for process in contenders.values():
+        answer(process)
+    results = race(contenders, arguments.steps, arguments.rounds)
+
+    for name, each in results.items():
+        print(
+            f"{name:22}{each['step_seconds']:7.3f} s a step{each['peak_memory_mb']:7.0f} MB"
+            f"{each['ratio']:7.2f} × our time ({each['ratios'][0]:.2f} to {each['ratios'][-1]:.2f})"
+        )
+    peer = min(forms, key=lambda name: results[name]["ratio"])
+    memory = results[OURS]["peak_memory_mb"] / results[peer]["peak_memory_mb"]
+    print(
+        f"rtd_jax is {results[peer]['ratio']:.2f} times as fast as the {peer}, "
+        f"with {memory:.0%} of its memory."
+    )
+
+
+if __name__ == "__main__":
+    main()
