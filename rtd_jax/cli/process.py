@@ -5,6 +5,7 @@ import io
 import os
 import platform
 import sys
+from functools import cache
 
 from rtd_jax.storage import cache_dir
 
@@ -20,12 +21,13 @@ def set_up() -> None:
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir() / "compiled"))
 
 
+@cache
 def keep_step_memory() -> None:
     """Makes a CPU reuse a step's scratch memory. Call it before JAX starts its devices.
 
     By default glibc returns that memory after each step, and faulting it in again takes about a
     seventh of the next one. Only the main thread's heap can keep blocks that large, so steps are
-    run there.
+    run there. What the compiler has freed is returned, or it would add to the step's memory.
     """
     import jax
 
@@ -34,3 +36,8 @@ def keep_step_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        jax.monitoring.register_event_duration_secs_listener(
+            lambda event, *_, **__: (
+                event.endswith("backend_compile_duration") and libc.malloc_trim(0)
+            )
+        )

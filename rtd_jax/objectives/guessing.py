@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from rtd_jax.nn.heads import Guesses
@@ -118,8 +119,8 @@ def _in_chunks(chunks: int, skips: bool, function: Callable[[_Slots], Any], slot
     if chunks == 1:
         return function(slots)
     rows, count = slots.used.shape
-    index = jnp.arange(chunks * -(-count // chunks)).reshape(chunks, -1)
-    parts = jax.tree.map(lambda x: x[:, jnp.minimum(index, count - 1)].swapaxes(0, 1), slots)
+    index = np.arange(chunks * -(-count // chunks)).reshape(chunks, -1)
+    parts = jax.tree.map(lambda x: x[:, np.minimum(index, count - 1)].swapaxes(0, 1), slots)
     parts = parts._replace(used=parts.used & (index < count)[:, None])
     shapes = jax.eval_shape(function, jax.tree.map(lambda x: x[0], parts))
     zeros = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)

@@ -72,7 +72,11 @@ def model_card(spec: NetworkSpec, class_name: str, parameters: int, run: Provena
 
 
 def _training(run: Provenance) -> list[str]:
-    method = _METHODS[run.recipe["objective.name"]] if run.kind == "pretrain" else "Fine-tuned"
+    method = (
+        _METHODS[run.recipe.get("objective.name", "rtd")]
+        if run.kind == "pretrain"
+        else "Fine-tuned"
+    )
     recipe = {"base_model": run.base_model} | run.recipe
     recipe = {
         key: value
