@@ -20,6 +20,7 @@ from rtd_jax.nn.layers import Compute
 from rtd_jax.nn.randomness import Dropout
 from rtd_jax.nn.sight import sight
 from rtd_jax.objectives.losses import binary_cross_entropy, cross_entropy
+from rtd_jax.workflows.hardware import device_memory
 
 ON_GPU = jax.default_backend() == "gpu"
 ROWS, LENGTH = (4, 512) if ON_GPU else (2, 128)
@@ -81,10 +82,10 @@ def kernel(name: str, rate: float, local: bool) -> dict:
 
 if __name__ == "__main__":
     jax.config.update("jax_default_matmul_precision", "highest")
+    device = jax.devices()[0]
+    found = {"device": device.device_kind, "platform": device.platform, "memory": device_memory()}
+    print(json.dumps(found | {"jax": jax.__version__}), flush=True)
     cases = [("cudnn", 0, False), ("cudnn", 0, True), ("triton", 0.1, False)] if ON_GPU else []
     checks = [precision(name) for name in json.loads(sys.argv[1])["architectures"]]
     checks += [kernel(*case) for case in [*cases, ("triton", 0.1, True)]]
-    device = jax.devices()[0]
-    memory = (device.memory_stats() or {}).get("bytes_limit", 2**33)
-    found = {"device": device.device_kind, "platform": device.platform, "memory": memory}
-    print(json.dumps(found | {"jax": jax.__version__, "checks": checks}))
+    print(json.dumps({"checks": checks}))

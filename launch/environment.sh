@@ -28,7 +28,8 @@ use_environment() {
   fi
   if ! cmp -s "$checkout/pyproject.toml" "$stamp"; then
     echo "Installing into $venv. This takes a minute or two, once." >&2
-    "$venv/bin/python" -m pip install --quiet --editable "$checkout${extra:+[$extra]}" >&2 || return
+    "$venv/bin/python" -m pip install --quiet --no-compile \
+      --editable "$checkout${extra:+[$extra]}" >&2 || return
     cp "$checkout/pyproject.toml" "$stamp"
   fi
   PATH=$venv/bin:$PATH

@@ -3,19 +3,15 @@ import json
 import math
 import subprocess
 import sys
-from dataclasses import asdict
 
 import pytest
 from rich.console import Console
 from runs import pretrain_arguments
-from small_steps import recipe
 
 import rtd_jax
 from rtd_jax.data.python_prose import paragraphs
-from rtd_jax.specs import pair_spec
 from rtd_jax.views import progress
 from rtd_jax.views.curves import curves
-from rtd_jax.workflows.ceilings import flops_per_row
 from rtd_jax.workflows.demo import demo
 
 
@@ -135,31 +131,6 @@ def test_a_terminal_gets_a_bar_with_the_time_left(monkeypatch):
         bar.advance(41)
         bar.advance(42)
     assert "42/100" in screen.getvalue() and " left" in screen.getvalue()
-
-
-def test_the_benchmarks_figures_agree_with_each_other(rtd):
-    result = json.loads(rtd("benchmark", "--config", "smoke:cpu", "--steps", 3, "--json")[1])
-    assert result["tokens_per_second"] * result["step_seconds"] == pytest.approx(8 * 32)
-    assert 0 < result["model_flops_per_second"] < result["matmul_flops_per_second"]
-    assert result["compile_seconds"] > 0 and result["peak_memory_mb"] > 100
-
-
-def test_the_count_of_operations_is_pytorchs():
-    import runpy
-
-    import torch
-    from runs import TESTS
-    from torch.utils.flop_counter import FlopCounterMode
-
-    config = recipe(name="small")
-    pair = pair_spec(config, 1000)
-    peer = runpy.run_path(str(TESTS.parent / "benchmarks/peer.py"))["Pair"](
-        asdict(pair), asdict(config.objective)
-    )
-    with FlopCounterMode(display=False) as counter:
-        peer(torch.randint(4, 1000, (1, 128))).backward()
-    ours = flops_per_row(config, pair)
-    assert ours == pytest.approx(counter.get_total_flops(), rel=1e-3)
 
 
 def test_the_demo_trains_on_the_standard_librarys_prose(tmp_path, monkeypatch):

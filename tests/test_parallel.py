@@ -1,5 +1,6 @@
 import pickle
 import shutil
+from functools import partial
 
 import jax
 import layout_worker
@@ -16,9 +17,11 @@ from runs import (
     started,
     two_hosts,
 )
-from small_steps import assert_close, recipe
+from small_steps import assert_close, make_feed, make_objective, recipe, uneven_batch
 
 from rtd_jax.batch import Batch, Vocabulary
+from rtd_jax.config import OptimizerConfig
+from rtd_jax.nn.kernels import choose_kernel
 from rtd_jax.nn.layers import Compute
 from rtd_jax.nn.pair import RTD as Networks
 from rtd_jax.objectives.rtd import ReplacedTokenDetection
@@ -90,14 +93,14 @@ def test_a_checkpoint_passes_from_layout_to_layout(tmp_path, smoke_run, text_fil
     assert metrics(str(workdir))[-1] == pytest.approx(metrics(smoke_run)[-1], abs=1e-3)
 
 
-@pytest.mark.parametrize("platform", ["tpu", "cuda"])
-@pytest.mark.parametrize(("name", "mode"), [("small", "pmap"), ("base", "jit"), ("large", "fsdp")])
-def test_the_papers_recipes_lower_for_eight_accelerators(name, mode, platform):
-    config = recipe(name=name)
+def lowered(config, mode, platform):
+    """The step for eight accelerators. A GPU's fused kernels cannot be lowered without one."""
     rows, length = config.train.batch_size, config.train.sequence_length
     sizes = {"length": length, "width": config.model.width, "layers": config.model.layers}
     hardware = with_profile(config.hardware, "gpu" if platform == "cuda" else "tpu", **sizes)
-    model = Networks(pair_spec(config, 30_522), Compute.of(hardware))
+    pair = pair_spec(config, 30_522)
+    kernel, _ = choose_kernel(hardware, [pair.generator, pair.discriminator], length)
+    model = Networks(pair, Compute.of(hardware, kernel if platform == "tpu" else "plain"))
     objective = ReplacedTokenDetection(
         model, config.objective, Vocabulary(30_522, 0, 1, 2, 3, (0,))
     )
@@ -110,6 +113,27 @@ def test_the_papers_recipes_lower_for_eight_accelerators(name, mode, platform):
         step, state
     )
     traced = jitted.trace(state, Feed(Batch(table, table, table), column, column))
-    text = traced.lower(lowering_platforms=(platform,)).as_text()
-    assert "mhlo.num_partitions = 8" in text
-    assert "xbf16>" in text
+    return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+@pytest.mark.parametrize(("name", "mode"), [("small", "pmap"), ("base", "jit"), ("large", "fsdp")])
+def test_the_papers_recipes_lower_for_eight_accelerators(name, mode, platform):
+    text = lowered(recipe({"hardware.scan": name != "small"}, name), mode, platform)
+    assert "mhlo.num_partitions = 8" in text and "xbf16>" in text
+    assert "jax.buffer_donor" in text or "tf.aliasing_output" in text
+
+
+def test_a_modern_recipe_lowers_for_tpus_with_its_fused_kernel():
+    config = recipe({"model.layers": 2, "generator.layers": 1}, "modern_base")
+    assert "tpu_custom_call" in lowered(config, "fsdp", "tpu")
+
+
+def test_gradients_cross_the_devices_once_however_many_microbatches_there_are():
+    step = Step(make_objective(), OptimizerConfig(), 9, microbatches=4)
+    state, feed = jax.eval_shape(step.init, 0), make_feed(uneven_batch(8))
+    traced = jax.make_jaxpr(partial(step.gradients, axis=AXIS), [(AXIS, 8)])(state, feed)
+    sums = [each for each in traced.eqns if each.primitive.name == "psum"]
+    assert str(traced).count("psum[") == len(sums)  # so none is inside the loop
+    shapes = [value.aval.shape for each in sums for value in each.invars]
+    assert shapes.count(state.params["embeddings"]["tokens"].shape) == 1

@@ -28,6 +28,8 @@ _ORIGINALS = {
     "decoder.weight": "embeddings.tok_embeddings.weight",
 }
 
+NOTES_FORMAT = 1
+
 
 @dataclass(frozen=True)
 class Network:
@@ -60,7 +62,7 @@ def to_tensors(network: Network) -> Tensors:
 
 def write_network(folder: Path, network: Network, vocabulary: Vocabulary) -> None:
     """Writes config.json and model.safetensors."""
-    notes = {"rtd_jax": network.notes} if network.notes else {}
+    notes = {"rtd_jax": {"format": NOTES_FORMAT} | network.notes} if network.notes else {}
     Folder(folder).write_json("config.json", to_config(network.spec, vocabulary) | notes)
     save_file(to_tensors(network), folder / "model.safetensors", metadata={"format": "pt"})
     # safetensors makes its file private, whatever the umask says.
@@ -73,13 +75,16 @@ def read_network(folder: Path) -> Network:
     config = read_object(folder / "config.json")
     with _blaming(folder / "config.json"):
         family = family_of(config)
+    notes = dict(config.get("rtd_jax") or {})
+    if notes.pop("format", NOTES_FORMAT) > NOTES_FORMAT:
+        raise UserError(f"{folder} was exported by a newer rtd_jax. Upgrade to read it.")
     stored = read_tensors(folder)
     with _blaming(folder):
         tensors = _standard(stored, PREFIXES[family])
     with _blaming(folder / "config.json"):
         spec = to_spec(config, tensors)
     with _blaming(folder):
-        return Network(spec, _to_params(spec, tensors), config.get("rtd_jax") or {})
+        return Network(spec, _to_params(spec, tensors), notes)
 
 
 @contextmanager

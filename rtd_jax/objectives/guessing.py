@@ -101,7 +101,8 @@ def _chunk(slots: _Slots, table: Array, bias: Array, temperature: Array | None) 
     samples = slots.originals
     if slots.keys is not None:
         tempered = logits if temperature is None else logits / temperature
-        samples = sample_replacements(slots.keys, tempered, forbidden=slots.forbidden)
+        with jax.named_scope("sampling"):
+            samples = sample_replacements(slots.keys, tempered, forbidden=slots.forbidden)
     gap, log_total = below_top(slots.originals), jnp.log(total)
     verdicts = Verdicts(log_total + gap, gap <= 0, samples, log_total + below_top(samples))
 

@@ -60,10 +60,14 @@ def with_hardware(config: Config, spec: NetworkSpec, length: int) -> Config:
     """Fills in the hardware settings that the user left open, for this network and row length."""
     platform = find_platform(config.hardware.platform)
     sizes = {"length": length, "width": spec.width, "layers": spec.layers}
+    hardware = with_profile(config.hardware, platform, **sizes, memory=device_memory())
+    return replace(config, hardware=hardware)
+
+
+def device_memory() -> int:
+    """Bytes, rounded down to a power of two, so that hosts with like devices agree."""
     stats = jax.local_devices()[0].memory_stats() or {}
-    if "bytes_limit" in stats:
-        sizes["memory"] = 2 ** int(math.log2(stats["bytes_limit"]))  # the same on every host
-    return replace(config, hardware=with_profile(config.hardware, platform, **sizes))
+    return 2 ** int(math.log2(stats.get("bytes_limit", 2**33)))
 
 
 def compute_for(hardware: HardwareConfig, networks: Sequence[NetworkSpec], length: int) -> Compute:

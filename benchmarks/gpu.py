@@ -1,0 +1,93 @@
+"""Checks the numbers on a GPU, and then times our step beside the compiled PyTorch peer.
+
+    python benchmarks/gpu.py [--out gpu.json]
+
+It runs from a bare checkout, given the dependencies, PyTorch and transformers. It prints a table,
+writes the same as JSON, and ends with status 1 if a check fails. `--cpu` is a scaled-down run of
+the same code, for a machine without a GPU; its times mean nothing.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from race import OURS, answer, race, recipe_of, start, start_ours, start_peer
+
+from rtd_jax.config import PretrainConfig
+from rtd_jax.recipes import with_profile
+
+RECIPES = ("small", "base", "modern_base")
+SCALED_DOWN = [
+    *("model.layers=1", "model.width=32", "model.heads=1", "model.feed_forward_width=32"),
+    *("generator.layers=1", "tokenizer.vocab_size=128"),
+    *("train.batch_size=2", "train.sequence_length=16", "hardware.platform=cpu"),
+]
+
+
+def contenders(recipe: PretrainConfig, found: dict) -> dict:
+    """The peer takes as many rows at once as our profile does."""
+    length, model = recipe.train.sequence_length, recipe.model
+    sizes = {"length": length, "width": model.width, "layers": model.layers}
+    hardware = with_profile(recipe.hardware, found["platform"], **sizes, memory=found["memory"])
+    rows = recipe.train.batch_size
+    parts = next(
+        n for n in range(1, rows + 1) if rows % n == 0 and rows // n <= hardware.microbatch_size
+    )
+    return {OURS: start_ours(recipe), "peer": start_peer(recipe, parts, found["platform"] == "gpu")}
+
+
+def show(result: dict) -> None:
+    print(f"{result['device']}, JAX {result['jax']}\n")
+    print("| Check | Output error | Gradient error | Passed |\n| --- | --- | --- | --- |")
+    for each in result["checks"]:
+        errors = f"{each['output_error']:.1e} | {each['gradient_error']:.1e}"
+        print(f"| {each['check']} | {errors} | {'yes' if each['passed'] else 'NO'} |")
+    print("\n| Recipe | Attention | Tokens/s | Of peak | Step | Peer's | Ratio | MB | Peer's |")
+    print("| --- " * 9 + "|")
+    for name, both in result["speeds"].items():
+        ours, peer = both[OURS], both["peer"]
+        share = f"{ours['share_of_peak']:.1%}" if ours["share_of_peak"] else "unknown"
+        print(
+            f"| {name} | {ours['attention']} | {ours['tokens_per_second']:,.0f} | {share} "
+            f"| {1e3 * ours['step_seconds']:.1f} ms | {1e3 * peer['step_seconds']:.1f} ms "
+            f"| {peer['ratio']:.2f} | {ours['peak_memory_mb']:,.0f} "
+            f"| {peer['peak_memory_mb']:,.0f} |"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("gpu.json"))
+    parser.add_argument("--recipes", nargs="+", default=RECIPES)
+    parser.add_argument("--cpu", action="store_true")
+    parser.add_argument(
+        "--together", type=int, default=1, help="recipes to compile at once, if memory allows"
+    )
+    arguments = parser.parse_args()
+    settings = SCALED_DOWN if arguments.cpu else ["hardware.platform=gpu"]
+    recipes = [(name, recipe_of(name, settings)) for name in arguments.recipes]
+
+    checking = start(
+        "numerics.py", {"architectures": sorted({r.model.architecture for _, r in recipes})}
+    )
+    result = answer(checking) | {"speeds": {}}
+    if result["platform"] != recipes[0][1].hardware.platform:
+        checking.kill()
+        parser.error(f"JAX runs on the {result['platform'].upper()} here, so add or drop --cpu")
+    for first in range(0, len(recipes), arguments.together):
+        group = recipes[first : first + arguments.together]
+        races = {name: contenders(recipe, result) for name, recipe in group}
+        for process in (process for both in races.values() for process in both.values()):
+            answer(process)
+        if not first:  # the checks ran while these compiled, and must end before any timing
+            result |= answer(checking)
+            checking.communicate()
+        result["speeds"] |= {name: race(both, steps=4, rounds=3) for name, both in races.items()}
+        arguments.out.write_text(json.dumps(result, indent=2) + "\n", encoding="utf-8")
+    show(result)
+    sys.exit(not all(each["passed"] for each in result["checks"]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""`rtd benchmark`, and the scripts that hold it against the peer."""
+
+import json
+import runpy
+from dataclasses import asdict
+
+import pytest
+import torch
+from runs import TESTS, finish, started
+from small_steps import MODERN, recipe
+from torch.utils.flop_counter import FlopCounterMode
+
+from rtd_jax.specs import pair_spec
+from rtd_jax.training.trainer import OutOfMemory
+from rtd_jax.workflows import benchmarking, ceilings
+
+BENCHMARKS = TESTS.parent / "benchmarks"
+
+
+def test_the_benchmarks_figures_agree_with_each_other(rtd):
+    result = json.loads(rtd("benchmark", "--config", "smoke:cpu", "--steps", 3, "--json")[1])
+    assert result["tokens_per_second"] * result["step_seconds"] == pytest.approx(8 * 32)
+    assert result["recipe_hours"] * 3600 == pytest.approx(20 * result["step_seconds"])
+    assert 0 < result["model_flops_per_second"] < result["matmul_flops_per_second"]
+    assert result["compile_seconds"] > 0 and result["peak_memory_mb"] > 100
+    assert (result["share_of_peak"], result["attention"]) == (None, "plain")
+
+
+def test_a_sweep_recommends_the_fastest_setting_that_fits_at_the_recipes_length(rtd, monkeypatch):
+    class Machine:
+        """It has four devices. Each holds 256 tokens, and is faster on more and shorter rows."""
+
+        def __init__(self, recipe, devices=None):
+            self.length, self.size = recipe.train.sequence_length, recipe.hardware.microbatch_size
+            self.devices = devices or 4
+            if self.length * self.size > 256:
+                raise OutOfMemory("Out of memory", self.size)
+
+        def measure(self, calls):
+            rate = self.devices * self.size / self.length
+            setting = {"devices": self.devices, "microbatch_size": self.size, "dtype": "float32"}
+            figures = ("tokens_per_second", "model_flops_per_second", "recipe_hours")
+            return setting | dict.fromkeys(figures, rate)
+
+    monkeypatch.setattr(benchmarking, "Stopwatch", Machine)
+    monkeypatch.setattr(ceilings, "matmul_rate", lambda dtype: 1e9)
+    command = ["benchmark", "--config=smoke", "--set=train.batch_size=128", "--sweep"]
+    result = json.loads(rtd(*command, "--set=hardware.microbatch_size=32", "--json")[1])
+    tried = {tuple(row.values())[:4] for row in result["sweep"]}
+    assert tried == {
+        *[(4, 32, 8, True), (4, 32, 4, True), (4, 32, 16, False), (4, 32, 32, False)],
+        *[(1, 32, 8, True), (2, 32, 8, True), (4, 16, 16, True), (4, 64, 4, True)],
+    }
+    assert tuple(result["recommended"].values())[:3] == (4, 32, 8)
+    shown = rtd(*command, "--set=hardware.microbatch_size=2")[1]
+    assert "hardware.microbatch_size=8" in shown
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, MODERN | {"model.embedding_width": None, "objective.correction_weight": 1}]
+)
+def test_the_count_of_operations_is_pytorchs(changes):
+    # With dropout, PyTorch's attention is made of products that its counter sees.
+    config = recipe(changes | {"model.layers": 3}, "small")
+    pair = pair_spec(config, 1000)
+    peer = runpy.run_path(str(BENCHMARKS / "peer.py"))["Pair"](
+        asdict(pair), asdict(config.objective)
+    )
+    with FlopCounterMode(display=False) as counter:
+        peer(torch.randint(4, 1000, (1, 128))).backward()
+    assert ceilings.flops_per_row(config, pair) == pytest.approx(
+        counter.get_total_flops(), rel=1e-3
+    )
+
+
+def test_the_gpu_script_runs_scaled_down_on_a_cpu(tmp_path):
+    command = [BENCHMARKS / "gpu.py", "--cpu", "--recipes=modern_base", f"--out={tmp_path}/out"]
+    with started(command, tmp_path / "log") as process:
+        assert "| modern_base | plain |" in finish(process)
+    result = json.loads((tmp_path / "out").read_text())
+    assert [0 < each["gradient_error"] < 0.03 for each in result["checks"]] == [True, True]
+    assert result["speeds"]["modern_base"]["peer"]["ratio"] > 0
