@@ -10,6 +10,8 @@ the same code, for a machine without a GPU; its times mean nothing.
 import argparse
 import json
 import sys
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 from race import OURS, answer, race, recipe_of, start, start_ours, start_peer
@@ -25,16 +27,14 @@ SCALED_DOWN = [
 ]
 
 
-def contenders(recipe: PretrainConfig, found: dict) -> dict:
-    """The peer takes as many rows at once as our profile does."""
-    length, model = recipe.train.sequence_length, recipe.model
+def contenders(recipe: PretrainConfig, platform: str, memory: int) -> dict:
+    """Both take as many rows at once as our profile gives for this much memory."""
+    length, model, rows = recipe.train.sequence_length, recipe.model, recipe.train.batch_size
     sizes = {"length": length, "width": model.width, "layers": model.layers}
-    hardware = with_profile(recipe.hardware, found["platform"], **sizes, memory=found["memory"])
-    rows = recipe.train.batch_size
-    parts = next(
-        n for n in range(1, rows + 1) if rows % n == 0 and rows // n <= hardware.microbatch_size
-    )
-    return {OURS: start_ours(recipe), "peer": start_peer(recipe, parts, found["platform"] == "gpu")}
+    hardware = with_profile(recipe.hardware, platform, **sizes, memory=memory)
+    parts = next(n for n in count(1) if rows % n == 0 and rows // n <= hardware.microbatch_size)
+    ours = start_ours(replace(recipe, hardware=hardware))
+    return {OURS: ours, "peer": start_peer(recipe, parts, compiled=platform == "gpu")}
 
 
 def show(result: dict) -> None:
@@ -61,9 +61,6 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("gpu.json"))
     parser.add_argument("--recipes", nargs="+", default=RECIPES)
     parser.add_argument("--cpu", action="store_true")
-    parser.add_argument(
-        "--together", type=int, default=1, help="recipes to compile at once, if memory allows"
-    )
     arguments = parser.parse_args()
     settings = SCALED_DOWN if arguments.cpu else ["hardware.platform=gpu"]
     recipes = [(name, recipe_of(name, settings)) for name in arguments.recipes]
@@ -71,20 +68,22 @@ def main() -> None:
     checking = start(
         "numerics.py", {"architectures": sorted({r.model.architecture for _, r in recipes})}
     )
-    result = answer(checking) | {"speeds": {}}
+    result = answer(checking)
     if result["platform"] != recipes[0][1].hardware.platform:
         checking.kill()
         parser.error(f"JAX runs on the {result['platform'].upper()} here, so add or drop --cpu")
-    for first in range(0, len(recipes), arguments.together):
-        group = recipes[first : first + arguments.together]
-        races = {name: contenders(recipe, result) for name, recipe in group}
-        for process in (process for both in races.values() for process in both.values()):
+    # Compiling takes most of the time, so all do it at once. They must share the device's memory.
+    memory = result["memory"] // 2
+    races = {name: contenders(recipe, result["platform"], memory) for name, recipe in recipes}
+    result |= answer(checking)
+    checking.communicate()
+    print(json.dumps(result["checks"]), file=sys.stderr)
+    for name, both in races.items():
+        for who, process in both.items():
             answer(process)
-        if not first:  # the checks ran while these compiled, and must end before any timing
-            result |= answer(checking)
-            checking.communicate()
-        result["speeds"] |= {name: race(both, steps=4, rounds=3) for name, both in races.items()}
-        arguments.out.write_text(json.dumps(result, indent=2) + "\n", encoding="utf-8")
+            print(f"{name}: {who} is ready.", file=sys.stderr)
+    result["speeds"] = {name: race(both, steps=4, rounds=3) for name, both in races.items()}
+    arguments.out.write_text(json.dumps(result, indent=2) + "\n", encoding="utf-8")
     show(result)
     sys.exit(not all(each["passed"] for each in result["checks"]))
 

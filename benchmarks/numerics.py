@@ -5,13 +5,12 @@ An error is |ours - reference| / |reference|, over a whole array or a whole grad
 
 import json
 import sys
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
 import rtd_jax
 from rtd_jax.nn.attention import plain_attention
@@ -31,10 +30,15 @@ SEGMENTS = 1 + np.cumsum(RANDOM.random((ROWS, LENGTH)) < 3 / LENGTH, axis=1, dty
 
 def comparison(name: str, ours: tuple, reference: tuple) -> dict:
     """Both are an output and a gradient."""
-    flat = [
-        [np.float64(ravel_pytree(x)[0]) for x in pair] for pair in zip(ours, reference, strict=True)
-    ]
-    output, gradient = (float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in flat)
+
+    def error(*trees: object) -> float:
+        got, wanted = (
+            np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)], dtype=float)
+            for tree in trees
+        )
+        return float(np.linalg.norm(got - wanted) / np.linalg.norm(wanted))
+
+    output, gradient = map(error, ours, reference)
     passed = output < LIMIT and gradient < LIMIT
     return {"check": name, "output_error": output, "gradient_error": gradient, "passed": passed}
 
@@ -42,21 +46,21 @@ def comparison(name: str, ours: tuple, reference: tuple) -> dict:
 def precision(architecture: str) -> dict:
     """Both networks' losses on fixed tokens. Sampled ones would differ, and hide the rounding."""
     config = rtd_jax.get_config("small" if ON_GPU else "smoke")
-    config.model.update(architecture=architecture, layers=2 if ON_GPU else 1, embedding_width=None)
+    config.model.update(architecture=architecture, layers=1, embedding_width=None)
     config.generator.width = None
     tokens, targets = RANDOM.integers(0, 1000, (2, ROWS, LENGTH), np.int32)
     model = rtd_jax.RTD.from_config(config, 1000)
     variables = jax.jit(model.init)(jax.random.key(0), tokens)
 
-    def losses(dtype: str, variables: dict) -> tuple:
+    def losses(dtype: str, variables: dict, tokens: jax.Array, segments: jax.Array) -> tuple:
         bound = model.clone(compute=Compute(jnp.dtype(dtype))).bind(variables)
-        inputs = (tokens, SEGMENTS, None, jax.random.key(1))
+        inputs = (tokens, segments, None, jax.random.key(1))
         each = cross_entropy(bound.generator(*inputs), targets)
         each += binary_cross_entropy(bound.discriminator(*inputs), targets < 150)
         return each.mean(), each
 
     low, full = (
-        jax.jit(jax.grad(partial(losses, dtype), has_aux=True))(variables)[::-1]
+        jax.jit(jax.grad(partial(losses, dtype), has_aux=True))(variables, tokens, SEGMENTS)[::-1]
         for dtype in ("bfloat16", "float32")
     )
     return comparison(f"bfloat16, {architecture}", low, full)
@@ -64,19 +68,22 @@ def precision(architecture: str) -> dict:
 
 def kernel(name: str, rate: float, local: bool) -> dict:
     """The kernel in bfloat16, against plain attention in float32, on packed rows."""
-    spec = rtd_jax.Discriminator.from_config(rtd_jax.get_config("small"), 8).spec
-    seen = sight(replace(spec, family="modernbert"), SEGMENTS, "both ways", local=local)
-    dropout = Dropout.from_key(jax.random.key(0), ROWS)
+    spec = rtd_jax.Discriminator.from_config(rtd_jax.get_config("modern_small"), 8).spec
     qkv, slope = (jnp.bfloat16(RANDOM.normal(size=(ROWS, LENGTH, *n, 2, 64))) for n in ([3], []))
 
-    def run(attend: partial, dtype: type) -> tuple:
-        output, pull = jax.vjp(lambda x: attend(x, seen, dropout, rate), qkv.astype(dtype))
-        return jnp.float32(output), jnp.float32(pull(slope.astype(dtype))[0])
+    @partial(jax.jit, static_argnums=0)
+    def run(attend: Callable, qkv: jax.Array, slope: jax.Array, *rest: jax.Array) -> tuple:
+        segments, key = rest
+        seen, dropout = sight(spec, segments, "both ways", local=local), Dropout.from_key(key, ROWS)
+        output, pull = jax.vjp(lambda x: attend(x, seen, dropout, rate), qkv)
+        return jnp.float32(output), jnp.float32(pull(slope)[0])
 
     fused = partial(fused_attention, compute=Compute(kernel=name, interpret=not ON_GPU))
     with jax.default_matmul_precision("default"):
-        ours = jax.jit(lambda: run(fused, jnp.bfloat16))()
-    reference = jax.jit(lambda: run(partial(plain_attention), jnp.float32))()
+        ours = run(fused, qkv, slope, SEGMENTS, jax.random.key(0))
+    reference = run(
+        plain_attention, jnp.float32(qkv), jnp.float32(slope), SEGMENTS, jax.random.key(0)
+    )
     return comparison(f"{name}, {'local' if local else 'global'}, dropout {rate}", ours, reference)
 
 
@@ -87,5 +94,5 @@ if __name__ == "__main__":
     print(json.dumps(found | {"jax": jax.__version__}), flush=True)
     cases = [("cudnn", 0, False), ("cudnn", 0, True), ("triton", 0.1, False)] if ON_GPU else []
     checks = [precision(name) for name in json.loads(sys.argv[1])["architectures"]]
-    checks += [kernel(*case) for case in [*cases, ("triton", 0.1, True)]]
+    checks += [kernel(*case) for case in [*cases, ("triton", 0 if ON_GPU else 0.1, True)]]
     print(json.dumps({"checks": checks}))

@@ -139,6 +139,8 @@ class Training:
 
     def measure(self, steps: int) -> dict[str, float]:
         """On a GPU the host runs ahead, and events in the stream tell the time."""
+        if self.on_gpu:
+            self.step()  # takes back the memory that the last turn gave up
         marks = [self._mark()]
         for _ in range(steps):
             self.step()
@@ -147,6 +149,7 @@ class Training:
             torch.cuda.synchronize()
             durations = [begin.elapsed_time(end) / 1e3 for begin, end in pairwise(marks)]
             memory = torch.cuda.max_memory_allocated()
+            torch.cuda.empty_cache()  # other contenders share the device
         else:
             durations = [end - begin for begin, end in pairwise(marks)]
             memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 2**10
@@ -162,6 +165,6 @@ class Training:
 
 if __name__ == "__main__":
     training = Training(json.loads(sys.argv[1]))
-    print(json.dumps(training.measure(3 if training.on_gpu else 2)), flush=True)
+    print(json.dumps(training.measure(2)), flush=True)
     for line in sys.stdin:
         print(json.dumps(training.measure(int(line))), flush=True)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from runs import TESTS, finish, started
 from small_steps import MODERN, recipe
+from test_public_surface import assert_fields
 from torch.utils.flop_counter import FlopCounterMode
 
 from rtd_jax.specs import pair_spec
@@ -24,6 +25,7 @@ def test_the_benchmarks_figures_agree_with_each_other(rtd):
     assert 0 < result["model_flops_per_second"] < result["matmul_flops_per_second"]
     assert result["compile_seconds"] > 0 and result["peak_memory_mb"] > 100
     assert (result["share_of_peak"], result["attention"]) == (None, "plain")
+    assert_fields("benchmark", result)
 
 
 def test_a_sweep_recommends_the_fastest_setting_that_fits_at_the_recipes_length(rtd, monkeypatch):

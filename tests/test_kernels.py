@@ -79,8 +79,10 @@ def chosen(name, platform, length=128, **settings):
 
 
 @pytest.mark.parametrize("name", ["modern_small", "modern_base"])
-def test_the_modern_recipes_get_a_fused_kernel(name):
-    assert [chosen(name, platform)[0] for platform in ("gpu", "tpu")] == ["cudnn", "splash"]
+def test_the_modern_recipes_get_a_fused_kernel(name, monkeypatch):
+    assert [chosen(name, platform)[0] for platform in ("gpu", "tpu")] == ["triton", "splash"]
+    monkeypatch.setattr(kernels, "_has_triton", lambda: False)
+    assert chosen(name, "gpu")[0] == "cudnn"
 
 
 def test_dropout_gets_the_kernel_that_has_it_or_else_plain_attention(monkeypatch):

@@ -1,4 +1,4 @@
-"""Workdirs of format version 1, which every later release must open. Never make them anew."""
+"""Workdirs and an export of format 1, which every later release must open. Never make them anew."""
 
 import json
 import shutil
@@ -19,8 +19,9 @@ def test_a_stored_pre_training_run_scores_as_it_did():
     np.testing.assert_allclose(result["replaced_probability"], EXPECTED["replaced"], atol=1e-5)
 
 
-def test_a_stored_fine_tuning_run_predicts_as_it_did():
-    result = rtd_jax.load(FIXTURE / "finetuned").predict(EXPECTED["text"])
+@pytest.mark.parametrize("name", ["finetuned", "exported"])
+def test_a_stored_fine_tuning_run_and_its_export_predict_as_they_did(name):
+    result = rtd_jax.load(FIXTURE / name).predict(EXPECTED["text"])
     assert result["probabilities"] == pytest.approx(EXPECTED["probabilities"], abs=1e-5)
 
 

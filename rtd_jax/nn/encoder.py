@@ -50,7 +50,9 @@ class Embeddings(nn.Module):
                     f"{self.spec.max_positions} positions."
                 )
             x += jnp.take(self.positions, piece_positions(segments), axis=0)
-            x += jnp.take(self.types, types, axis=0, mode="clip")  # a model may have one type
+            # Not a lookup, whose gradient has every token of a batch contend for the same row.
+            kinds = jnp.minimum(types, len(self.types) - 1)[..., None]  # a model may have one type
+            x += sum(jnp.where(kinds == kind, row, 0) for kind, row in enumerate(self.types))
         return self.norm(x)
 
 

@@ -29,7 +29,7 @@ class Tiling(NamedTuple):
     stages: int
 
 
-FORWARD, BACKWARD = Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2)
+FORWARD, BACKWARD = Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)
 
 
 class _Task(NamedTuple):

@@ -41,9 +41,9 @@ def choose_kernel(
         return "plain", reason
     if hardware.platform == "tpu":
         return "splash", "it is the fused kernel for TPUs"
-    if drops:
-        return "triton", "it is fused and has attention dropout, which cuDNN's kernel lacks"
-    return "cudnn", "it is the fused kernel for GPUs"
+    if _has_triton():
+        return "triton", "it is fused, has dropout, and skips what documents and windows hide"
+    return "cudnn", "it is fused, and this JAX has no Triton backend"
 
 
 def fused_attention(
@@ -95,7 +95,7 @@ def _splash(qkv: Array, sight: Sight, interpret: bool) -> Array:
 
 
 def _has_triton() -> bool:
-    """JAX has announced the end of its Triton backend. Without it, dropout means plain."""
+    """JAX has announced the end of its Triton backend. cuDNN then takes its place."""
     return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
 
 

@@ -132,7 +132,7 @@ class Model:
         return predicting.predict(self._stored, list(inputs))
 
     def trace(self, text: str, *, seed: int = 0) -> Result:
-        """The arrays and losses of one pre-training step on a text. It needs a workdir.
+        """The arrays and losses of one pre-training step on a text.
 
         >>> import rtd_jax
         >>> trace = rtd_jax.load(workdir).trace("The chef cooked the meal.")

@@ -1,0 +1,16 @@
+"""Electric at the size of `tiny`: a model whose score is a pseudo-log-likelihood.
+
+rtd pretrain --config electric --data TEXT --workdir runs/electric
+
+`docs/family.md` has the method, and what it learns in minutes.
+"""
+
+from ml_collections import ConfigDict
+
+import rtd_jax
+
+
+def get_config() -> ConfigDict:
+    config = rtd_jax.get_config("tiny")
+    config.objective.name = "electric"
+    return config

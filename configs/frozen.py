@@ -1,0 +1,17 @@
+"""`tiny` against a trained, frozen generator, as in Fast-ELECTRA.
+
+rtd pretrain --config frozen --init-generator MODEL --data TEXT --workdir runs/frozen
+
+`docs/family.md` has the method, and what it learns in minutes.
+"""
+
+from ml_collections import ConfigDict
+
+import rtd_jax
+
+
+def get_config() -> ConfigDict:
+    config = rtd_jax.get_config("tiny")
+    config.generator.kind = "frozen"
+    config.objective.update(start_temperature=2.0, temperature_steps=config.train.steps // 10)
+    return config

@@ -1,0 +1,16 @@
+"""`tiny` with DeBERTaV3's gradient-disentangled embedding sharing.
+
+rtd pretrain --config gdes --data TEXT --workdir runs/gdes
+
+`docs/family.md` has the method, and what it learns in minutes.
+"""
+
+from ml_collections import ConfigDict
+
+import rtd_jax
+
+
+def get_config() -> ConfigDict:
+    config = rtd_jax.get_config("tiny")
+    config.generator.embeddings = "gdes"
+    return config

@@ -1,0 +1,16 @@
+"""Masked language modelling at the size of `tiny`: the baseline.
+
+rtd pretrain --config mlm --data TEXT --workdir runs/mlm
+
+`docs/family.md` has the method, and what it learns in minutes.
+"""
+
+from ml_collections import ConfigDict
+
+import rtd_jax
+
+
+def get_config() -> ConfigDict:
+    config = rtd_jax.get_config("tiny")
+    config.objective.update(name="mlm", correction_weight=0.0)
+    return config
