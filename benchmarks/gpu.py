@@ -3,13 +3,17 @@
     python benchmarks/gpu.py [--out gpu.json]
 
 It runs from a bare checkout, given the dependencies, PyTorch and transformers. It prints a table,
-writes the same as JSON, and ends with status 1 if a check fails. `--cpu` is a scaled-down run of
+writes the same as JSON, and ends with status 1 if anything fails. `--cpu` is a scaled-down run of
 the same code, for a machine without a GPU; its times mean nothing.
 """
 
 import argparse
 import json
+import math
+import select
+import subprocess
 import sys
+import time
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -37,8 +41,22 @@ def contenders(recipe: PretrainConfig, platform: str, memory: int) -> dict:
     return {OURS: ours, "peer": start_peer(recipe, parts, compiled=platform == "gpu")}
 
 
+def is_ready(process: subprocess.Popen, name: str, deadline: float) -> bool:
+    """A contender that fails or is late is left out, so that the others are still measured."""
+    while select.select([process.stdout], [], [], max(0, deadline - time.monotonic()))[0]:
+        line = process.stdout.readline()
+        if line.startswith("{"):
+            return True
+        if not line:
+            break
+    print(f"{name} failed, or did not compile in time.", file=sys.stderr)
+    process.kill()
+    process.wait()
+    return False
+
+
 def show(result: dict) -> None:
-    print(f"{result['device']}, JAX {result['jax']}\n")
+    print(f"{result['device']}, JAX {result['jax']}, {result['seconds']:.0f} seconds\n")
     print("| Check | Output error | Gradient error | Passed |\n| --- | --- | --- | --- |")
     for each in result["checks"]:
         errors = f"{each['output_error']:.1e} | {each['gradient_error']:.1e}"
@@ -46,7 +64,10 @@ def show(result: dict) -> None:
     print("\n| Recipe | Attention | Tokens/s | Of peak | Step | Peer's | Ratio | MB | Peer's |")
     print("| --- " * 9 + "|")
     for name, both in result["speeds"].items():
-        ours, peer = both[OURS], both["peer"]
+        ours = both[OURS]
+        peer = both.get(
+            "peer", dict.fromkeys(("step_seconds", "ratio", "peak_memory_mb"), math.nan)
+        )
         share = f"{ours['share_of_peak']:.1%}" if ours["share_of_peak"] else "unknown"
         print(
             f"| {name} | {ours['attention']} | {ours['tokens_per_second']:,.0f} | {share} "
@@ -61,10 +82,13 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("gpu.json"))
     parser.add_argument("--recipes", nargs="+", default=RECIPES)
     parser.add_argument("--cpu", action="store_true")
+    parser.add_argument("--patience", type=float, default=420, help="seconds to wait for compilers")
     arguments = parser.parse_args()
     settings = SCALED_DOWN if arguments.cpu else ["hardware.platform=gpu"]
     recipes = [(name, recipe_of(name, settings)) for name in arguments.recipes]
 
+    began = time.monotonic()
+    deadline = began + arguments.patience
     checking = start(
         "numerics.py", {"architectures": sorted({r.model.architecture for _, r in recipes})}
     )
@@ -77,15 +101,19 @@ def main() -> None:
     races = {name: contenders(recipe, result["platform"], memory) for name, recipe in recipes}
     result |= answer(checking)
     checking.communicate()
-    print(json.dumps(result["checks"]), file=sys.stderr)
-    for name, both in races.items():
-        for who, process in both.items():
-            answer(process)
-            print(f"{name}: {who} is ready.", file=sys.stderr)
-    result["speeds"] = {name: race(both, steps=4, rounds=3) for name, both in races.items()}
+    ready = {
+        name: {
+            who: each for who, each in both.items() if is_ready(each, f"{who} on {name}", deadline)
+        }
+        for name, both in races.items()
+    }
+    result["speeds"] = {
+        name: race(some, 4, rounds=3) for name, some in ready.items() if OURS in some
+    }
+    result["seconds"] = time.monotonic() - began
     arguments.out.write_text(json.dumps(result, indent=2) + "\n", encoding="utf-8")
     show(result)
-    sys.exit(not all(each["passed"] for each in result["checks"]))
+    sys.exit(ready != races or not all(each["passed"] for each in result["checks"]))
 
 
 if __name__ == "__main__":

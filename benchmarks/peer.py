@@ -100,7 +100,7 @@ class Pair(torch.nn.Module):
         labels = (corrupted != tokens).float()
         detection = functional.binary_cross_entropy_with_logits(self.detect(hidden).float(), labels)
         loss = loss + self.objective["discriminator_weight"] * detection
-        if self.correct:
+        if self.correct is not None:
             correction = functional.cross_entropy(
                 logits_of(self.correct, hidden), originals.flatten()
             )

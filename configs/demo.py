@@ -9,8 +9,6 @@ def get_config() -> ConfigDict:
     config = rtd_jax.get_config("tiny")
     config.tokenizer.vocab_size = 2048
     config.data.heldout_share = 0.05
-    # Both make attention find a word's neighbours sooner, which matters in so short a run.
-    config.model.update(local_window=4, init_scale=0.06)
     config.optimizer.warmup_steps = 30
     config.train.steps = 600
     config.evaluation.update(every_steps=100, rows=256)

@@ -16,11 +16,13 @@ def get_config() -> ConfigDict:
     config.tokenizer.vocab_size = 4096
     config.model.update(architecture="modern", layers=3, width=128, heads=4, dropout=0.0)
     config.model.feed_forward_width = 256
+    # Both make attention find a word's neighbours sooner, which matters in so short a run.
+    config.model.update(local_window=4, init_scale=0.06)
     config.generator.layers = 1
     config.objective.update(discriminator_weight=5.0, correction_weight=1.0)
     config.optimizer.update(name="muon", learning_rate=4e-3, warmup_steps=100, beta2=0.98)
-    config.train.update(steps=2000, batch_size=32, sequence_length=64)
-    config.evaluation.update(every_steps=500, rows=512)
-    config.checkpoint.every_steps = 500
+    config.train.update(steps=1750, batch_size=32, sequence_length=64)
+    config.evaluation.update(every_steps=250, rows=512)
+    config.checkpoint.every_steps = 250
     config.log.every_steps = 50
     return config
