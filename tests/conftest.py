@@ -2,14 +2,18 @@ import atexit
 import os
 import shutil
 import tempfile
+from importlib.metadata import version
 
 # Compiling is most of the tests' time. So it is done lightly, and once for all their processes.
 if "RTD_TEST_CACHE" not in os.environ:
     os.environ["RTD_TEST_CACHE"] = tempfile.mkdtemp(prefix="rtd-tests-")
     atexit.register(shutil.rmtree, os.environ["RTD_TEST_CACHE"], ignore_errors=True)
+FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+if version("jaxlib").startswith("0.10."):  # later releases refuse this flag
+    FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ.update(
     JAX_PLATFORMS="cpu",
-    XLA_FLAGS="--xla_backend_optimization_level=0",
+    XLA_FLAGS=FLAGS,
     RTD_CACHE_DIR=os.environ["RTD_TEST_CACHE"],
     JAX_COMPILATION_CACHE_DIR=os.environ["RTD_TEST_CACHE"] + "/compiled",
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2",

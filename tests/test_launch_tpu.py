@@ -262,7 +262,7 @@ def test_two_real_workers_resume_on_a_new_vm_after_a_preemption(launch, cloud, t
     shared = {
         "PATH": cloud.path,
         "JAX_PLATFORMS": "cpu",
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        "XLA_FLAGS": os.environ["XLA_FLAGS"],
         "RTD_CACHE_DIR": str(tmp_path / "cache"),
         "RTD_COORDINATOR": coordinator,
         "RTD_PROCESS_COUNT": "2",

@@ -36,8 +36,9 @@ def keep_step_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        jax.monitoring.register_event_duration_secs_listener(
-            lambda event, *_, **__: (
-                event.endswith("backend_compile_duration") and libc.malloc_trim(0)
-            )
-        )
+
+        def trim_after_compiling(event: str, duration_secs: float, **_: str | int) -> None:
+            if event.endswith("backend_compile_duration"):
+                libc.malloc_trim(0)
+
+        jax.monitoring.register_event_duration_secs_listener(trim_after_compiling)
