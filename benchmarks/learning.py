@@ -22,6 +22,7 @@ import rtd_jax
 from rtd_jax import recipes
 from rtd_jax.cli import process
 from rtd_jax.config import PretrainConfig
+from rtd_jax.data.reading import describe_sources
 
 ROUND = 50  # steps
 
@@ -33,8 +34,9 @@ def steps_in(minutes: float, recipe: PretrainConfig) -> int:
 
 
 def prepared(text: Path, recipe: PretrainConfig, cache: Path) -> Path:
-    """Runs with the same tokenizer settings share one corpus, and so one vocabulary."""
-    name = "-".join(map(str, asdict(recipe.tokenizer).values()))
+    """Runs with the same text and tokenizer settings share one corpus, and so one vocabulary."""
+    digest = describe_sources([str(text)], recipe.data)[:8]
+    name = "-".join(map(str, [digest, *asdict(recipe.tokenizer).values()]))
     if not (cache / f"{name}.tokenizer").exists():
         rtd_jax.train_tokenizer(text, cache / f"{name}.tokenizer", **asdict(recipe.tokenizer))
     if not (cache / name).exists():
@@ -48,7 +50,11 @@ def main() -> None:
     parser.add_argument("--corpus", type=Path, help="text to pre-train on")
     parser.add_argument("--config", default="tiny")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
-    parser.add_argument("--init-generator", metavar="MODEL")
+    parser.add_argument(
+        "--init-generator",
+        metavar="MODEL",
+        help="of the recipe's generator sizes, or the budget is wrong",
+    )
     budget = parser.add_mutually_exclusive_group(required=True)
     budget.add_argument("--minutes", type=float)
     budget.add_argument("--steps", type=int, help="0 probes the fresh weights")

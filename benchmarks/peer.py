@@ -64,6 +64,10 @@ def masked_model(spec: dict) -> tuple[torch.nn.Module, torch.nn.Sequential]:
 class Pair(torch.nn.Module):
     def __init__(self, pair: dict, objective: dict) -> None:
         super().__init__()
+        if (objective["name"], pair["kind"], pair["embeddings"]) != ("rtd", "trained", "shared"):
+            sys.exit(
+                "The peer is RTD with a trained generator and shared embeddings, and no other."
+            )
         spec, self.objective = pair["discriminator"], objective
         self.generator, self.guess = masked_model(pair["generator"])
         self.discriminator, correct = masked_model(spec)
@@ -152,7 +156,8 @@ class Training:
             torch.cuda.empty_cache()  # other contenders share the device
         else:
             durations = [end - begin for begin, end in pairwise(marks)]
-            memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 2**10
+            memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            memory *= 1 if sys.platform == "darwin" else 2**10
         return {"step_seconds": statistics.median(durations), "peak_memory_mb": memory / 2**20}
 
     def _mark(self) -> float | torch.cuda.Event:

@@ -4,7 +4,8 @@
 
 Each contender is a process that compiles, and then times a few steps whenever it is its turn. The
 peer enters three times: eager, eager with accumulated gradients, and compiled. The ratio is against
-the fastest. Run nothing else meanwhile.
+the fastest. A last line shows the eager peer with the allocator settings that `rtd` makes for
+itself. Run nothing else meanwhile.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from rtd_jax.config import PretrainConfig
 from rtd_jax.specs import pair_spec
 
 OURS = "rtd_jax"
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 CPU_SETTINGS = ["train.batch_size=16", "train.sequence_length=128", "hardware.platform=cpu"]
 
 
@@ -33,9 +35,12 @@ def recipe_of(name: str, assignments: Iterable[str]) -> PretrainConfig:
     return recipes.update(recipe, recipes.parse_assignments(assignments, PretrainConfig))
 
 
-def start(script: str, argument: dict, python: str = sys.executable) -> subprocess.Popen:
+def start(
+    script: str, argument: dict, python: str = sys.executable, **environment: str
+) -> subprocess.Popen:
     path = os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")]))
     variables = os.environ | {"PYTHONPATH": path, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    variables |= environment
     command, pipe = [python, str(HERE / script), json.dumps(argument)], subprocess.PIPE
     return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=variables)
 
@@ -45,7 +50,11 @@ def start_ours(recipe: PretrainConfig) -> subprocess.Popen:
 
 
 def start_peer(
-    recipe: PretrainConfig, microbatches: int, compiled: bool, python: str = sys.executable
+    recipe: PretrainConfig,
+    microbatches: int,
+    compiled: bool,
+    python: str = sys.executable,
+    **environment: str,
 ) -> subprocess.Popen:
     task = {
         "pair": asdict(pair_spec(recipe, recipe.tokenizer.vocab_size)),
@@ -56,7 +65,7 @@ def start_peer(
         "microbatches": microbatches,
         "compile": compiled,
     }
-    return start("peer.py", task, python)
+    return start("peer.py", task, python, **environment)
 
 
 def answer(process: subprocess.Popen) -> dict:
@@ -108,6 +117,9 @@ def main() -> None:
     contenders |= {
         name: start_peer(recipe, *form, arguments.peer_python) for name, form in forms.items()
     }
+    contenders["eager, our allocator"] = start_peer(
+        recipe, 1, False, arguments.peer_python, **ALLOCATOR
+    )
     for process in contenders.values():
         answer(process)
     results = race(contenders, arguments.steps, arguments.rounds)

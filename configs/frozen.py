@@ -12,6 +12,6 @@ import rtd_jax
 
 def get_config() -> ConfigDict:
     config = rtd_jax.get_config("tiny")
-    config.generator.kind = "frozen"
+    config.generator.update(kind="frozen", layers=None)  # as deep as that of an `mlm` run
     config.objective.update(start_temperature=2.0, temperature_steps=config.train.steps // 10)
     return config

@@ -33,4 +33,5 @@ use_environment() {
     cp "$checkout/pyproject.toml" "$stamp"
   fi
   PATH=$venv/bin:$PATH
+  unset PYTHONDONTWRITEBYTECODE # only what is imported gets compiled, which must happen just once
 }

@@ -1,49 +1,57 @@
 """Settings that are each valid, and make no sense together."""
 
-from rtd_jax.config import GeneratorOptimizerConfig, PretrainConfig
+from dataclasses import asdict
+
+from rtd_jax.config import PretrainConfig
 from rtd_jax.errors import UserError
+from rtd_jax.recipes import flatten
+
+_DEFAULTS = dict(flatten(asdict(PretrainConfig())))
+_OPTIMIZER = [key for key in _DEFAULTS if key.startswith("generator.optimizer.")]
+_TEMPERATURES = ["objective.temperature", "objective.start_temperature"]
+_SAMPLING = [*_TEMPERATURES, "objective.disallow_correct", "objective.sample_without_dropout"]
+_SIZES = ("layers", "width", "heads", "feed_forward_width", "max_positions")
 
 
 def require_sensible(config: PretrainConfig) -> None:
-    """Refuses the first such combination, with the reason."""
+    """Refuses the first such combination, with the reason and the remedy."""
     model, generator, objective = config.model, config.generator, config.objective
-    kind, embeddings = f"generator.kind={generator.kind}", "generator.embeddings="
-    sampling = {
-        "objective.temperature": objective.temperature != 1,
-        "objective.start_temperature": objective.start_temperature is not None,
-        "objective.disallow_correct": objective.disallow_correct,
-        "objective.sample_without_dropout": objective.sample_without_dropout,
-    }
-    correction = {"objective.correction_weight": objective.correction_weight > 0}
-    optimizer = {"generator.optimizer.*": generator.optimizer != GeneratorOptimizerConfig()}
-    gdes = {f"{embeddings}gdes": generator.embeddings == "gdes"}
-    separate = {f"{embeddings}separate": generator.embeddings == "separate"}
-    sizes = {
-        f"generator.{name}": getattr(generator, name) not in (None, getattr(model, name))
-        for name in ("layers", "width", "heads", "feed_forward_width", "max_positions")
-    }
+    values = dict(flatten(asdict(config)))
+
+    def refuse(setting: str, keys: list[str], reason: str) -> None:
+        if clashes := [key for key in keys if values[key] != _DEFAULTS[key]]:
+            found = " or ".join(f"{key}={values[key]}" for key in clashes)
+            remedy = " ".join(f"--set {key}={_DEFAULTS[key]}" for key in clashes)
+            raise UserError(
+                f"{setting}={values[setting]} does not go with {found}: {reason}. Use {remedy}"
+            )
 
     if objective.name == "mlm":
-        chosen = {kind: generator.kind != "trained"} | gdes | optimizer | sampling | correction
-        _refuse("objective.name=mlm", chosen, "it trains one network, and samples nothing")
+        keys = ["generator.kind", "generator.embeddings", "generator.output", *_OPTIMIZER]
+        keys += [*_SAMPLING, "objective.correction_weight"]
+        refuse("objective.name", keys, "it trains one network, and samples nothing")
     if objective.name == "electric":
-        chosen = {kind: generator.kind in ("tied", "frozen")}
-        chosen["generator.output=linear"] = generator.output == "linear"
-        _refuse("objective.name=electric", chosen, "its generator is a pair of one-way towers")
-        chosen = sampling | {"objective.selection_rate=1": objective.selection_rate == 1}
-        _refuse("objective.name=electric", chosen, "its loss relies on the noise being as stated")
+        keys = ["generator.output", "objective.mask_share"]
+        keys += ["generator.kind"] * (generator.kind != "uniform")
+        refuse("objective.name", keys, "its generator is two towers that read the clean text")
+        keys = _SAMPLING + ["objective.selection"] * (objective.selection != "coin")
+        keys += ["objective.selection_rate"] * (objective.selection_rate == 1)
+        refuse("objective.name", keys, "its loss relies on the noise being exactly as stated")
     if generator.kind == "tied":
-        _refuse(kind, sizes | gdes | separate | optimizer, "the two networks are one")
-    if generator.kind in ("uniform", "frozen"):
-        _refuse(kind, gdes | optimizer, "such a generator is not trained")
-    if generator.kind == "uniform":
-        chosen = {key: on for key, on in sampling.items() if "temperature" in key}
-        _refuse(kind, chosen, "uniform samples are the same at any temperature")
-
-
-def _refuse(setting: str, others: dict[str, bool], reason: str) -> None:
-    if clashes := [name for name, is_set in others.items() if is_set]:
-        raise UserError(
-            f"{setting} does not go with {' or '.join(clashes)}: {reason}. "
-            "`docs/configuration.md` has the defaults to go back to."
+        keys = [f"generator.{n}" for n in _SIZES if getattr(generator, n) != getattr(model, n)]
+        refuse(
+            "generator.kind", [*keys, "generator.embeddings", *_OPTIMIZER], "both are one network"
         )
+    if generator.kind == "frozen":
+        keys = _OPTIMIZER + ["generator.embeddings"] * (generator.embeddings == "gdes")
+        refuse("generator.kind", keys, "such a generator is not trained")
+    if generator.kind == "uniform":
+        keys = ["generator.embeddings", "generator.output", *_OPTIMIZER, *_TEMPERATURES]
+        refuse("generator.kind", keys, "it has no weights, and finds all tokens equally likely")
+
+    if objective.selection != "spans":
+        refuse("objective.selection", ["objective.span_words"], "that is for spans")
+    if objective.start_temperature is None:
+        refuse("objective.start_temperature", ["objective.temperature_steps"], "nothing falls")
+    if config.optimizer.schedule != "wsd":
+        refuse("optimizer.schedule", ["optimizer.decay_share"], "that is for wsd")

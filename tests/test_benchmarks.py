@@ -54,6 +54,7 @@ def test_a_sweep_recommends_the_fastest_setting_that_fits_at_the_recipes_length(
         *[(1, 32, 8, True), (2, 32, 8, True), (4, 16, 16, True), (4, 64, 4, True)],
     }
     assert tuple(result["recommended"].values())[:3] == (4, 32, 8)
+    assert_fields("a row of a sweep", result["recommended"])
     shown = rtd(*command, "--set=hardware.microbatch_size=2")[1]
     assert "hardware.microbatch_size=8" in shown
 

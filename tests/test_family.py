@@ -97,17 +97,20 @@ def test_under_gdes_each_network_is_clipped_alone(changes, alone):
 
 def test_the_generator_can_have_its_own_optimizer():
     own = {"generator.optimizer.name": "adamw", "generator.optimizer.learning_rate": 3e-2}
-    config = recipe(own | {"optimizer.name": "muon", "optimizer.weight_decay": 0})
+    config = recipe(
+        own | {"optimizer.name": "muon", "optimizer.weight_decay": 0, "optimizer.layer_decay": 0.5}
+    )
     rule = direction(config.optimizer, generator_apart(config, pair_spec(config, 200)))
     block = {"block_0": {"kernel": np.diag(np.float32([3, 4]))}}
     tree = {"generator": block, "discriminator": block}
     updates = flatten_dict(rule.update(tree, rule.init(tree), tree)[0])
-    # Adam's first update is the gradient's sign, here at ten times the run's rate of 3e-3.
-    assert_close(updates["generator", "block_0", "kernel"], 10 * np.eye(2), 1e-4)
-    assert 0.1 < updates["discriminator", "block_0", "kernel"].max() < 0.4
+    # Adam's first update is the gradient's sign, here at ten times the run's rate of 3e-3,
+    # and halved by the decay of layers.
+    assert_close(updates["generator", "block_0", "kernel"], 5 * np.eye(2), 1e-4)
+    assert 0.05 < updates["discriminator", "block_0", "kernel"].max() < 0.2
 
 
-def test_tied_networks_have_one_encoder_that_both_losses_train():
+def test_tied_networks_have_one_encoder():
     tied = {"generator.kind": "tied", "generator.width": None}
     objective, batch = make_objective(tied), uneven_batch(8)
     params = large_params(objective)
@@ -123,6 +126,7 @@ def test_a_uniform_generator_has_no_weights_and_samples_every_token_alike():
     assert "generator" not in params
     masked, _, verdicts, _ = forward(objective, params, make_batch([[62]] * 200, 64)).details
     counts = np.bincount(verdicts.samples[masked.used])
+    assert not verdicts.right.any()
     assert len(counts) == VOCABULARY.size and stats.chisquare(counts).pvalue > 1e-3
 
 
@@ -197,6 +201,8 @@ def test_electrics_logit_is_the_energy_plus_log_q_plus_the_odds_of_noise():
         (ELECTRIC | {"objective.temperature": 2}, "temperature"),
         (ELECTRIC | {"objective.disallow_correct": True}, "disallow_correct"),
         (ELECTRIC | {"generator.kind": "tied"}, "kind=tied"),
+        (ELECTRIC | {"objective.selection": "spans"}, "selection=spans"),
+        ({"objective.span_words": 5}, "span_words"),
         ({"generator.kind": "tied"}, "generator.width"),
         (GDES | {"generator.kind": "frozen"}, "gdes"),
         ({"generator.kind": "frozen", "generator.optimizer.beta1": 0.5}, "generator.optimizer"),

@@ -132,7 +132,7 @@ def test_a_modern_recipe_lowers_for_tpus_with_its_fused_kernel():
 def test_gradients_cross_the_devices_once_however_many_microbatches_there_are():
     step = Step(make_objective(), OptimizerConfig(), 9, microbatches=4)
     state, feed = jax.eval_shape(step.init, 0), make_feed(uneven_batch(8))
-    traced = jax.make_jaxpr(partial(step.gradients, axis=AXIS), [(AXIS, 8)])(state, feed)
+    traced = jax.make_jaxpr(partial(step.gradients, axis=AXIS), axis_env=[(AXIS, 8)])(state, feed)
     sums = [each for each in traced.eqns if each.primitive.name == "psum"]
     assert str(traced).count("psum[") == len(sums)  # so none is inside the loop
     shapes = [value.aval.shape for each in sums for value in each.invars]

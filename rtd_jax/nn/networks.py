@@ -16,6 +16,7 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from rtd_jax.config import PretrainConfig
+from rtd_jax.errors import UserError
 from rtd_jax.nn.encoder import Embeddings, Encoder
 from rtd_jax.nn.heads import DetectionHead, Guesses, TaskHead, VocabularyHead
 from rtd_jax.nn.layers import Compute
@@ -81,6 +82,8 @@ class Generator(Network):
     def from_config(cls, config: ConfigDict, vocab_size: int) -> Self:
         """The generator of a recipe, with embeddings of its own."""
         pair, compute = from_recipe(config, vocab_size)
+        if pair.generator.head == "cloze" or pair.kind == "uniform":
+            raise UserError("This recipe's generator is no masked language model. `RTD` holds it.")
         return cls(pair.generator, compute)
 
     def setup(self) -> None:

@@ -53,6 +53,9 @@ class Evaluation:
         self._forward = layout.compile_forward(self._both_passes)
         some = take(np.linspace(0, count - 1, min(count, _POOL_ROWS)).astype(int))
         self._pool = some.tokens[self._is_text(some)]
+        # An energy says how unlikely a token is. Its odds of being noise need the noise's too.
+        frequencies = 0.5 + np.bincount(self._pool, minlength=objective.vocabulary.size)
+        self._noise_logs = np.log(frequencies) * (objective.config.name == "electric")
 
     def __call__(self, params: Params, watch: Watcher | None = None) -> dict[str, Any]:
         sums: Counter[str] = Counter()
@@ -69,6 +72,7 @@ class Evaluation:
             if not detected:
                 continue
             shown, *arrays = detected
+            arrays[-1] = arrays[-1] + self._noise_logs[swapped]
             columns.append([x[text] for x in (*arrays, swapped != batch.tokens)])
             chosen = np.isin(numbers, watched)
             examples.append([x[chosen] for x in (batch.tokens, batch.segments, shown, arrays[0])])

@@ -104,7 +104,8 @@ def _chunk(slots: _Slots, table: Array, bias: Array, temperature: Array | None) 
         with jax.named_scope("sampling"):
             samples = sample_replacements(slots.keys, tempered, forbidden=slots.forbidden)
     gap, log_total = below_top(slots.originals), jnp.log(total)
-    verdicts = Verdicts(log_total + gap, gap <= 0, samples, log_total + below_top(samples))
+    right = (gap <= 0) & (total < 0.999 * jnp.isfinite(bias).sum())  # not if all logits are equal
+    verdicts = Verdicts(log_total + gap, right, samples, log_total + below_top(samples))
 
     is_original = jnp.arange(len(table)) == slots.originals[..., None]
     slope = (weights * (1 / total[..., None]) - is_original) * slots.used[..., None]

@@ -13,7 +13,7 @@ COLLAPSED = (
 )
 STALLED = (
     "the generator has stalled: it is rarely right and its loss has stopped falling, so its "
-    "samples teach little. Try a new run with another optimizer.learning_rate, or a lower "
+    "guesses teach little. Try a new run with another optimizer.learning_rate or, in RTD, a lower "
     "objective.discriminator_weight."
 )
 

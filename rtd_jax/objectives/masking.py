@@ -1,6 +1,6 @@
 """Selecting positions and masking them. A `key` here is one PRNG key, or one for each row."""
 
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,7 @@ def mask_tokens(
     - "exact" selects round(rate × real tokens) distinct positions in each row, and at least one.
     - "coin" tosses a coin for each token, so a row has T slots.
     - "words" selects whole words until the next would exceed that number. `continuing_ids` are
-      the tokens that do not begin a word.
+      the tokens that do not begin a word, such as WordPiece's "##ing".
     - "spans" does the same with runs of words, `span_words` long on average.
 
     >>> tokens = jnp.array([[2, 11, 12, 13, 14, 3]])
@@ -56,6 +56,8 @@ def mask_tokens(
     >>> int(masked.selected.sum()), masked.positions.shape
     (3, (1, 3))
     """
+    if selection not in get_args(Selection):
+        raise ValueError(f"selection must be one of {get_args(Selection)}, not {selection!r}")
     rows, length = tokens.shape
     real = jnp.ones(tokens.shape, bool) if real is None else real.astype(bool)
     eligible = real & ~jnp.isin(tokens, jnp.array(special_ids, int))

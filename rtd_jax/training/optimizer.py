@@ -137,4 +137,4 @@ def _decay_by_layer(updates: Any, decay: float) -> Any:
             return layers - block
         return layers + 1 if {"embeddings", "projection"} & set(path) else 0
 
-    return path_aware_map(lambda path, update: decay ** depth(path) * update, updates)
+    return path_aware_map(lambda path, part: optax.tree.scale(decay ** depth(path), part), updates)

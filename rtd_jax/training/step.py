@@ -60,7 +60,7 @@ class Step:
     def init(self, seed: Array | int) -> State:
         weights_key, key = jax.random.split(jax.random.key(seed, impl="threefry2x32"))
         params = self.objective.init(weights_key)
-        moments, zero = self._direction.init(self._trained(params)), jnp.zeros((), jnp.int32)
+        moments, zero = self._direction.init(self.trained(params)), jnp.zeros((), jnp.int32)
         return State(zero, jax.random.key_data(key), params, moments, zero, zero)
 
     def __call__(self, state: State, feed: Feed, axis: str | None = None) -> tuple[State, Report]:
@@ -69,7 +69,7 @@ class Step:
 
         with jax.named_scope("optimizer"):
             rate = learning_rate(self.optimizer, self.total_steps, state.step)
-            old = (self._trained(state.params), state.optimizer)
+            old = (self.trained(state.params), state.optimizer)
             updates, moments = self._direction.update(gradients, old[1], old[0])
             new = (optax.tree.add_scale(old[0], -rate, updates), moments)
             norm = optax.tree.norm(gradients)
@@ -107,7 +107,7 @@ class Step:
             def loss(trained: Params) -> tuple[Array, Sums]:
                 return self.objective(state.params | trained, batch, keys, counts, state.step)[:2]
 
-            return jax.grad(loss, has_aux=True)(self._trained(state.params))
+            return jax.grad(loss, has_aux=True)(self.trained(state.params))
 
         return across_devices(_sum_over(self.microbatches, differentiate, feed.batch, keys))
 
@@ -115,7 +115,7 @@ class Step:
     def _direction(self) -> optax.GradientTransformation:
         return direction(self.optimizer, {name: own for name, own in self.apart.items() if own})
 
-    def _trained(self, params: Params) -> Params:
+    def trained(self, params: Params) -> Params:
         return {name: part for name, part in params.items() if self.apart.get(name, True)}
 
 

@@ -29,7 +29,9 @@ def export(stored: Stored, out: Location, network: str = "discriminator") -> dic
         spec = replace(spec, labels=tuple(map(tokenizer.token, range(spec.vocab_size))))
     class_name = hub.class_name(spec)
     parameters = sum(tensor.size for tensor in hub.to_tensors(chosen).values())
-    card = model_card(spec, class_name, parameters, _provenance(stored))
+    frozen = stored.run and stored.run.record.notes.get("generator_kind") == "frozen"
+    untrained = frozen and network == "generator"
+    card = model_card(spec, class_name, parameters, None if untrained else _provenance(stored))
 
     with _publishing(folder) as scratch:
         written = hub.Network(spec, chosen.params, _notes(stored))
@@ -79,11 +81,13 @@ def _provenance(stored: Stored) -> Provenance | None:
     heldout = [line for line in run.metrics if line.get("split") == "heldout"]
     base = run.record.notes.get("base_model") or run.record.notes.get("init")
     # A tokenizer may have been given, and a base model overrides the recipe's sizes.
-    unused = ("tokenizer.", "model.", "generator.") if base else ("tokenizer.",)
+    unused = ["tokenizer.", *["model."] * bool(base)]
+    if base or run.record.notes.get("init_generator"):
+        unused += [f"generator.{size}" for size in ("layers", "width", "heads", "feed", "max")]
     recipe = {
         key: value
         for key, value in flatten(run.record.config)
-        if key.endswith("dropout") or not key.startswith(unused)
+        if key.endswith("dropout") or not key.startswith(tuple(unused))
     }
     return Provenance(
         kind=run.record.kind,

@@ -40,15 +40,18 @@ from rtd_jax.workflows.sentences import keep_sentences
 
 log = logging.getLogger(__name__)
 
+_NO_START = {"init": None, "init_generator": None}
+
 
 class Start(NamedTuple):
     """The model that a run continues from."""
 
-    name: str
+    name: str  # of the model that brings the tokenizer
     pair: PairSpec
     tokenizer: Tokenizer
     params: Params | None  # None once the run has a checkpoint of its own
     fingerprint: str
+    notes: dict[str, str | None]  # the names of "init" and "init_generator"
 
 
 def pretrain(
@@ -103,7 +106,7 @@ def pretrain(
             notes={
                 "embeddings": pair.embeddings,
                 "generator_kind": pair.kind,
-                "init": start and start.name,
+                **(start.notes if start else _NO_START),
             },
         )
         job = _job(recipe, pair, texts, run.folder)
@@ -119,12 +122,16 @@ def _start(
         weights = hashlib.sha256()
         for leaf in jax.tree.leaves(params):
             weights.update(leaf.tobytes())
-        return Start(model.name, pair, model.tokenizer, params, weights.hexdigest()[:32])
+        notes = {
+            key: each.name if each else None for key, each in zip(_NO_START, models, strict=True)
+        }
+        return Start(model.name, pair, model.tokenizer, params, weights.hexdigest()[:32], notes)
     earlier = run.earlier
-    if earlier and earlier.notes["init"]:
+    notes = {key: earlier.notes[key] if earlier else None for key in _NO_START}
+    if earlier and (name := notes["init"] or notes["init_generator"]):
         # The run needs that model no more, so it resumes even if the model is gone.
         tokenizer = corpora.load_tokenizer(str(run.folder))
-        return Start(earlier.notes["init"], earlier.pair, tokenizer, None, earlier.inputs["init"])
+        return Start(name, earlier.pair, tokenizer, None, earlier.inputs["init"], notes)
     if recipe.generator.kind == "frozen":
         raise UserError("generator.kind=frozen needs a masked language model as --init-generator.")
     return None
@@ -162,7 +169,8 @@ def _job(recipe: PretrainConfig, pair: PairSpec, texts: Sequence[Corpus], folder
     batches = TrainingBatches(rows, recipe.data.weights, train.batch_size, recipe.seed)
     trainer = make_trainer(recipe, pair, vocabulary)
 
-    weights = sum(leaf.size for leaf in jax.tree.leaves(trainer.shapes.params))
+    trained = trainer.function.trained(trainer.shapes.params)
+    weights = sum(leaf.size for leaf in jax.tree.leaves(trained))
     passes = " and ".join(f"{count:,.2f}" for count in batches.passes(train.steps))
     log.info(
         f"Training {weights:,} parameters on {trainer.layout.devices} "

@@ -100,7 +100,11 @@ def _read_run(folder: Folder, name: str) -> RunView:
         sentences, warnings = [], [*warnings, problem]
     try:
         facts, finished, defaults = _course(record, lines)
-        start = {key: record.notes[key] for key in ("init", "base_model") if key in record.notes}
+        start = {
+            key: record.notes[key]
+            for key in ("init", "init_generator", "base_model")
+            if key in record.notes
+        }
         settings = dict(flatten(record.config | start | {"inputs": record.inputs}))
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{folder}/config.json is damaged: {error!r}.") from None
