@@ -1,6 +1,7 @@
 """Embeddings and the stack of blocks: from tokens to hidden states."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rtd_jax.batch import Params
 from rtd_jax.errors import UserError
 from rtd_jax.nn.blocks import ClassicBlock, ModernBlock
 from rtd_jax.nn.layers import Compute, dense, initializer, norm
@@ -71,44 +73,57 @@ class Encoder(nn.Module):
         if spec.embedding_width != spec.width:
             x = dense(spec, spec.width, "projection")(x)
 
-        kinds = {local: sight(spec, segments, self.looks, local=local) for local in (False, True)}
-        sights = [kinds[layer in spec.local_layers] for layer in range(spec.layers)]
-        turns = self._scanned_layers()
-        for layer in range(spec.layers):
-            if layer not in turns:
-                block = self._block(first=layer == 0, name=f"block_{layer}")
-                x = block(x, sights[layer], dropout.at(layer + 1))
-            elif layer == 1:
-                x = self._scan(x, turns, sights, dropout)
+        kind = ModernBlock if spec.modern else ClassicBlock
+        first, later = (kind(spec, self.compute, each, parent=None) for each in (True, False))
+        blocks = [first if spec.modern and not layer else later for layer in range(spec.layers)]
+        weights = [self.param(f"block_{n}", lambda key, b=block: _fresh(key, b)) for n, block in enumerate(blocks)]
+        if not self.is_initializing():
+            x = self._run(blocks, weights, x, segments, dropout)
         return norm(spec, dtype, "final_norm")(x) if spec.modern else x
 
     @nn.nowrap
-    def _block(self, **options: Any) -> nn.Module:
-        kind: Any = ModernBlock if self.spec.modern else ClassicBlock
-        if self.compute.remat:
-            kind = nn.remat(kind)
-        return kind(self.spec, self.compute, **options)
+    def _run(
+        self, blocks: list[Any], weights: list[Params], x: Array, segments: Array, dropout: Dropout
+    ) -> Array:
+        spec, turns = self.spec, self._scanned_layers()
+        kinds = {local: sight(spec, segments, self.looks, local=local) for local in (False, True)}
+        sights = [kinds[layer in spec.local_layers] for layer in range(spec.layers)]
 
+        def turn(x: Array, inputs: Any) -> tuple[Array, None]:
+            for like, params, layer in zip(turns[0], *inputs, strict=True):
+                x = _apply(blocks[like], params, x, sights[like], dropout.at(layer + 1))
+            return x, None
+
+        for layer, block in enumerate(blocks):
+            if layer not in turns:
+                with jax.named_scope(f"block_{layer}"):
+                    x = _apply(block, weights[layer], x, sights[layer], dropout.at(layer + 1))
+            elif layer == 1:  # stacked here, not stored so, or checkpoints would depend on it
+                grouped = [[weights[each] for each in layers] for layers in turns]
+                stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *grouped)
+                x, _ = jax.lax.scan(turn, x, (stacked, turns))
+        return x
+
+    @nn.nowrap
     def _scanned_layers(self) -> np.ndarray:
         """[turns, period]: layers after the first, in whole repeats of local and global ones."""
         local = [layer in self.spec.local_layers for layer in range(1, self.spec.layers)]
-        if not local or not self.compute.scan or self.is_initializing():
+        if not local or not self.compute.scan:
             return np.empty((0, 0), int)
         period = next(n for n in range(1, len(local) + 1) if local[n:] == local[:-n])
         return 1 + np.arange(len(local) // period * period).reshape(-1, period)
 
-    def _scan(self, x: Array, turns: np.ndarray, sights: list[Sight], dropout: Dropout) -> Array:
-        """Runs these layers as one loop, which compiles faster.
 
-        The weights are stacked here, not stored stacked, so that checkpoints do not depend on it.
-        """
-        weights = [[self.variables["params"][f"block_{layer}"] for layer in turn] for turn in turns]
-        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *weights)
-        block = self._block(first=False, parent=None)
+# A block is traced once through these, not once for each layer, which would be most of a start.
 
-        def run(x: Any, inputs: Any) -> tuple[Any, None]:
-            for first, params, layer in zip(turns[0], *inputs, strict=True):
-                x = block.apply({"params": params}, x, sights[first], dropout.at(layer + 1))
-            return x, None
 
-        return jax.lax.scan(run, x, (stacked, turns))[0]
+@partial(jax.jit, static_argnums=1)
+def _fresh(key: Array, block: Any) -> Params:
+    seen = sight(block.spec, jnp.ones((1, 1), int), "both ways", local=False)
+    return block.init(key, jnp.zeros((1, 1, block.spec.width)), seen, Dropout(None))["params"]
+
+
+@partial(jax.jit, static_argnums=0)
+def _apply(block: Any, params: Params, x: Array, seen: Sight, dropout: Dropout) -> Array:
+    run = jax.checkpoint(block.apply) if block.compute.remat else block.apply
+    return run({"params": params}, x, seen, dropout)
