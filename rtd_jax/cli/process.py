@@ -1,6 +1,7 @@
 """Settings of the whole process, which the program may make and the library may not."""
 
 import ctypes
+import gc
 import io
 import os
 import platform
@@ -15,6 +16,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 def set_up() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a result must not be lost to a narrow locale
         sys.stdout.reconfigure(errors="backslashreplace")
+    gc.set_threshold(200_000)  # tracing makes millions of objects; collecting was half its time
     # JAX reads this when it is imported, and a second start then loads the compiled step from disk.
     # Of several hosts only the first would write it, and it would still wait for the others.
     if not os.environ.get("RTD_COORDINATOR"):

@@ -76,7 +76,10 @@ class Encoder(nn.Module):
         kind = ModernBlock if spec.modern else ClassicBlock
         first, later = (kind(spec, self.compute, each, parent=None) for each in (True, False))
         blocks = [first if spec.modern and not layer else later for layer in range(spec.layers)]
-        weights = [self.param(f"block_{n}", lambda key, b=block: _fresh(key, b)) for n, block in enumerate(blocks)]
+        weights = [
+            self.param(f"block_{n}", lambda key, b=block: _fresh(key, b))
+            for n, block in enumerate(blocks)
+        ]
         if not self.is_initializing():
             x = self._run(blocks, weights, x, segments, dropout)
         return norm(spec, dtype, "final_norm")(x) if spec.modern else x
