@@ -5,7 +5,7 @@ An error is |ours - reference| / |reference|, over a whole array or a whole grad
 
 import json
 import sys
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -13,36 +13,29 @@ import jax.numpy as jnp
 import numpy as np
 
 import rtd_jax
-from rtd_jax.nn.attention import plain_attention
-from rtd_jax.nn.kernels import fused_attention
+from rtd_jax.nn.kernel_check import TOLERANCE, kernel_errors
 from rtd_jax.nn.layers import Compute
-from rtd_jax.nn.randomness import Dropout
-from rtd_jax.nn.sight import sight
 from rtd_jax.objectives.losses import binary_cross_entropy, cross_entropy
 from rtd_jax.workflows.hardware import device_memory
 
 ON_GPU = jax.default_backend() == "gpu"
 ROWS, LENGTH = (4, 512) if ON_GPU else (2, 128)
-LIMIT = 0.03  # bfloat16 keeps 8 bits, so a single rounding is up to 0.004
 RANDOM = np.random.default_rng(0)
 SEGMENTS = 1 + np.cumsum(RANDOM.random((ROWS, LENGTH)) < 3 / LENGTH, axis=1, dtype=np.int32)
 
 
-def comparison(name: str, ours: tuple, reference: tuple) -> dict:
-    """Both are an output and a gradient."""
-
-    def error(*trees: object) -> float:
-        got, wanted = (
-            np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)], dtype=float)
-            for tree in trees
-        )
-        return float(np.linalg.norm(got - wanted) / np.linalg.norm(wanted))
-
-    output, gradient = map(error, ours, reference)
-    passed = output < LIMIT and gradient < LIMIT
+def verdict(name: str, output: float, gradient: float) -> dict:
+    passed = output < TOLERANCE and gradient < TOLERANCE
     return {"check": name, "output_error": output, "gradient_error": gradient, "passed": passed}
 
 
+def error(*trees: object) -> float:
+    leaves = ([np.ravel(leaf) for leaf in jax.tree.leaves(tree)] for tree in trees)
+    got, wanted = (np.concatenate(some, dtype=float) for some in leaves)
+    return float(np.linalg.norm(got - wanted) / np.linalg.norm(wanted))
+
+
+@jax.default_matmul_precision("highest")
 def precision(architecture: str) -> dict:
     """Both networks' losses on fixed tokens. Sampled ones would differ, and hide the rounding."""
     config = rtd_jax.get_config("small" if ON_GPU else "smoke")
@@ -63,32 +56,17 @@ def precision(architecture: str) -> dict:
         jax.jit(jax.grad(partial(losses, dtype), has_aux=True))(variables, tokens, SEGMENTS)[::-1]
         for dtype in ("bfloat16", "float32")
     )
-    return comparison(f"bfloat16, {architecture}", low, full)
+    return verdict(f"bfloat16, {architecture}", *map(error, low, full))
 
 
 def kernel(name: str, rate: float, local: bool) -> dict:
-    """The kernel in bfloat16, against plain attention in float32, on packed rows."""
     spec = rtd_jax.Discriminator.from_config(rtd_jax.get_config("modern_small"), 8).spec
-    qkv, slope = (jnp.bfloat16(RANDOM.normal(size=(ROWS, LENGTH, *n, 2, 64))) for n in ([3], []))
-
-    @partial(jax.jit, static_argnums=0)
-    def run(attend: Callable, qkv: jax.Array, slope: jax.Array, *rest: jax.Array) -> tuple:
-        segments, key = rest
-        seen, dropout = sight(spec, segments, "both ways", local=local), Dropout.from_key(key, ROWS)
-        output, pull = jax.vjp(lambda x: attend(x, seen, dropout, rate), qkv)
-        return jnp.float32(output), jnp.float32(pull(slope)[0])
-
-    fused = partial(fused_attention, compute=Compute(kernel=name, interpret=not ON_GPU))
-    with jax.default_matmul_precision("default"):
-        ours = run(fused, qkv, slope, SEGMENTS, jax.random.key(0))
-    reference = run(
-        plain_attention, jnp.float32(qkv), jnp.float32(slope), SEGMENTS, jax.random.key(0)
-    )
-    return comparison(f"{name}, {'local' if local else 'global'}, dropout {rate}", ours, reference)
+    compute = Compute(kernel=name, interpret=not ON_GPU)
+    errors = kernel_errors(replace(spec, attention_dropout=rate), compute, LENGTH, local=local)
+    return verdict(f"{name}, {'local' if local else 'global'}, dropout {rate}", *errors)
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_default_matmul_precision", "highest")
     device = jax.devices()[0]
     found = {"device": device.device_kind, "platform": device.platform, "memory": device_memory()}
     print(json.dumps(found | {"jax": jax.__version__}), flush=True)

@@ -1,4 +1,4 @@
-"""How to compute on a GPU. Sized by arithmetic for 16 GB, and not yet tuned on one."""
+"""How to compute on a GPU. `docs/benchmarks.md` says what has run on one."""
 
 from ml_collections import ConfigDict
 
@@ -7,7 +7,7 @@ def get_profile(length: int, width: int, layers: int, memory: int = 2**33) -> Co
     return ConfigDict(
         {
             "dtype": "bfloat16",
-            # About 6 GB of activations: 256 rows of 128 for `small`, 21 of 512 for `base`.
+            # Activations then take under half of the memory: 72 rows of `base` in 32 GB.
             "microbatch_size": max(1, memory // (100 * length * width * layers)),
             "steps_per_call": 10 if width <= 256 else 1,  # a small step is bound by dispatch
             "attention": "fused",

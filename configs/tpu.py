@@ -1,4 +1,4 @@
-"""How to compute on a TPU. Sized by arithmetic for 16 GB a chip, and not yet tuned on one."""
+"""How to compute on a TPU. It has not run on one."""
 
 from ml_collections import ConfigDict
 

@@ -9,7 +9,8 @@ import pytest
 from jax.sharding import AbstractMesh, AxisType
 from small_steps import MODERN, assert_close, make_batch, make_objective, recipe
 
-from rtd_jax.nn import kernels
+from rtd_jax.config import HardwareConfig
+from rtd_jax.nn import kernel_check, kernels
 from rtd_jax.nn.attention import plain_attention
 from rtd_jax.nn.kernels import choose_kernel, fused_attention
 from rtd_jax.nn.layers import Compute
@@ -18,6 +19,7 @@ from rtd_jax.nn.sight import sight
 from rtd_jax.recipes import with_profile
 from rtd_jax.specs import pair_spec
 from rtd_jax.training.parallel import AXIS, Layout
+from rtd_jax.workflows.hardware import compute_for
 
 SPEC = make_objective(
     MODERN | {"model.width": 64, "model.local_window": 20}
@@ -67,6 +69,21 @@ def test_a_kernel_without_dropout_never_leaves_it_out(kernel):
     seen = sight(SPEC, SEGMENTS, "both ways", local=False)
     with pytest.raises(ValueError, match="no dropout"):
         fused_attention(np.ones((2, 256, 3, 2, 32)), seen, DROPOUT, 0.1, Compute(kernel=kernel))
+
+
+def test_a_kernel_that_is_wrong_or_does_not_run_gives_way_to_plain_attention(monkeypatch, caplog):
+    spec = replace(SPEC, attention_dropout=0)
+    working = Compute(kernel="triton", interpret=True)
+    assert kernel_check.kernel_fault(spec, working, 64) is None
+    settings = HardwareConfig("gpu", "bfloat16", attention="fused")
+    assert compute_for(settings, [spec], 64).kernel == "plain"  # a CPU cannot run it uninterpreted
+    assert "does not run here" in caplog.text
+
+    def ignoring_documents(qkv, seen, dropout, rate, compute):
+        return plain_attention(qkv, seen.replace(visible=seen.visible | True), dropout, rate)
+
+    monkeypatch.setattr(kernel_check, "fused_attention", ignoring_documents)
+    assert "differs from plain attention" in kernel_check.kernel_fault(spec, working, 64)
 
 
 def chosen(name, platform, length=128, **settings):

@@ -11,6 +11,7 @@ import jax
 
 from rtd_jax.config import HardwareConfig, RunConfig
 from rtd_jax.errors import UserError
+from rtd_jax.nn.kernel_check import kernel_fault
 from rtd_jax.nn.kernels import choose_kernel
 from rtd_jax.nn.layers import Compute
 from rtd_jax.recipes import with_profile
@@ -73,5 +74,11 @@ def device_memory() -> int:
 def compute_for(hardware: HardwareConfig, networks: Sequence[NetworkSpec], length: int) -> Compute:
     """How to compute these networks, given settled settings. It says which kernel attends."""
     kernel, reason = choose_kernel(hardware, networks, length)
+    if kernel != "plain":
+        fault = kernel_fault(networks[0], Compute.of(hardware, kernel), length)
+        if not hosts.on_all(fault is None):
+            cause = fault or "it fails on another host"
+            log.warning(f"Attention is plain, and slower. The {kernel} kernel suits, but {cause}.")
+            return Compute.of(hardware)
     log.info(f"Attention is {kernel}: {reason}.")
     return Compute.of(hardware, kernel)
