@@ -2,7 +2,7 @@
 
 rtd pretrain --config frozen --init-generator MODEL --data TEXT --workdir runs/frozen
 
-`docs/family.md` has the method, and what it learns in minutes.
+`docs/family.md` has the method.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
 rtd pretrain --config mlm --data TEXT --workdir runs/mlm
 
-`docs/family.md` has the method, and what it learns in minutes.
+`docs/family.md` has the method.
 """
 
 from ml_collections import ConfigDict

@@ -1,6 +1,9 @@
 """Our settings at the size of ELECTRA-Small. Untested at full length.
 
 rtd pretrain --config modern_small --data TEXT --workdir runs/modern_small
+
+The objective and the optimizer are `tiny`'s, which were chosen on runs of minutes. The learning
+rate, the batch and the length are the paper's. With no dropout, attention is fused on TPUs too.
 """
 
 from ml_collections import ConfigDict
@@ -10,9 +13,8 @@ import rtd_jax
 
 def get_config() -> ConfigDict:
     config = rtd_jax.get_config("small")
-    width = config.model.width
     config.model.update(architecture="modern", embedding_width=None, dropout=0.0)
-    config.model.feed_forward_width = width * 8 // 3 // 128 * 128
+    config.model.feed_forward_width = 640  # a gated layer has three matrices: near 8/3 of the width
     config.generator.update(width=None, layers=2)
     config.objective.update(discriminator_weight=5.0, correction_weight=1.0)
     config.optimizer.update(name="muon", beta2=0.98)
