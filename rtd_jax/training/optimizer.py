@@ -28,7 +28,7 @@ def learning_rate(config: OptimizerConfig, steps: int, step: Array | int) -> Arr
     """
     warmup = jnp.minimum(1, (step + 1) / max(warmup_steps(config, steps), 1))
     decay_share = config.decay_share if config.schedule == "wsd" else 1
-    return config.learning_rate * warmup * jnp.minimum(1, (1 - step / steps) / decay_share)
+    return config.learning_rate * warmup * jnp.minimum(1, (steps - step) / (steps * decay_share))
 
 
 def direction(
