@@ -111,6 +111,7 @@ def pair_spec(config: PretrainConfig, vocab_size: int) -> PairSpec:
         head="rtd",
         local_window=model.local_window,
         local_layers=tuple(layer for layer in range(model.layers) if modern and layer % 3),
+        pooling="mean" if modern else "cls",  # local layers hide most text from the class token
     )
     _check(discriminator, "model")
     return with_generator(discriminator, config)

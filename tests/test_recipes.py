@@ -1,11 +1,12 @@
 import jax
 import pytest
-from small_steps import make_objective, recipe
+from small_steps import VOCABULARY, make_objective, recipe
 
 import rtd_jax
 from rtd_jax import UserError
 from rtd_jax.batch import Vocabulary
 from rtd_jax.config import HardwareConfig, PretrainConfig
+from rtd_jax.hub.configs import to_config
 from rtd_jax.nn.pair import discriminator_params
 from rtd_jax.recipes import parse_assignments, recipe_names, with_profile
 from rtd_jax.specs import pair_spec
@@ -146,3 +147,8 @@ def test_a_profile_fills_in_only_what_the_user_left_open():
     for platform in ("gpu", "tpu"):
         assert with_profile(HardwareConfig(), platform, **sizes).dtype == "bfloat16"
         assert with_profile(HardwareConfig(dtype="float32"), platform, **sizes).dtype == "float32"
+
+
+def test_our_modern_models_pool_by_the_mean_as_the_released_modernbert_does():
+    spec = pair_spec(recipe(name="tiny"), 200).discriminator
+    assert to_config(spec, VOCABULARY)["classifier_pooling"] == "mean"
