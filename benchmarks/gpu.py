@@ -10,12 +10,14 @@ the same code, for a machine without a GPU; its times mean nothing.
 import argparse
 import json
 import math
-import select
+import os
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 
 from race import OURS, answer, race, recipe_of, start, start_ours, start_peer
@@ -23,12 +25,15 @@ from race import OURS, answer, race, recipe_of, start, start_ours, start_peer
 from rtd_jax.config import PretrainConfig
 from rtd_jax.recipes import with_profile
 
+BEGAN = time.monotonic()
 RECIPES = ("small", "base", "modern_base")
 SCALED_DOWN = [
     *("model.layers=1", "model.width=32", "model.heads=1", "model.feed_forward_width=32"),
     *("generator.layers=1", "tokenizer.vocab_size=128"),
     *("train.batch_size=2", "train.sequence_length=16", "hardware.platform=cpu"),
 ]
+# The checks need no speed, and tuning their matrix products would take the other compilers' time.
+UNTUNED = " --xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
 
 
 def contenders(recipe: PretrainConfig, platform: str, memory: int) -> dict:
@@ -41,22 +46,27 @@ def contenders(recipe: PretrainConfig, platform: str, memory: int) -> dict:
     return {OURS: ours, "peer": start_peer(recipe, parts, compiled=platform == "gpu")}
 
 
-def is_ready(process: subprocess.Popen, name: str, deadline: float) -> bool:
-    """A contender that fails or is late is left out, so that the others are still measured."""
-    while select.select([process.stdout], [], [], max(0, deadline - time.monotonic()))[0]:
-        line = process.stdout.readline()
-        if line.startswith("{"):
-            return True
-        if not line:
-            break
-    print(f"{name} failed, or did not compile in time.", file=sys.stderr)
-    process.kill()
-    process.wait()
-    return False
+def answers(name: str, process: subprocess.Popen, wanted: int, patience: float) -> list[dict]:
+    """Those that come in time. A late process is ended, so that the others are still measured."""
+    timer = threading.Timer(BEGAN + patience - time.monotonic(), process.kill)
+    timer.start()
+    given = []
+    for line in islice((line for line in process.stdout if line.startswith("{")), wanted):
+        given.append(json.loads(line))
+        say(f"{name}: {len(given)} of {wanted} done")
+    timer.cancel()
+    if len(given) < wanted:
+        say(f"{name} failed, or did not compile in time")
+    return given
+
+
+def say(message: str) -> None:
+    print(f"{time.monotonic() - BEGAN:4.0f} s  {message}", file=sys.stderr, flush=True)
 
 
 def show(result: dict) -> None:
     print(f"{result['device']}, JAX {result['jax']}, {result['seconds']:.0f} seconds\n")
+    print(f"{len(result['checks'])} of {result['checks_planned']} checks ran.\n")
     print("| Check | Output error | Gradient error | Passed |\n| --- | --- | --- | --- |")
     for each in result["checks"]:
         errors = f"{each['output_error']:.1e} | {each['gradient_error']:.1e}"
@@ -87,33 +97,40 @@ def main() -> None:
     settings = SCALED_DOWN if arguments.cpu else ["hardware.platform=gpu"]
     recipes = [(name, recipe_of(name, settings)) for name in arguments.recipes]
 
-    began = time.monotonic()
-    deadline = began + arguments.patience
-    checking = start(
-        "numerics.py", {"architectures": sorted({r.model.architecture for _, r in recipes})}
-    )
+    architectures = sorted({recipe.model.architecture for _, recipe in recipes})
+    flags = os.environ.get("XLA_FLAGS", "") + ("" if arguments.cpu else UNTUNED)
+    checking = start("numerics.py", {"architectures": architectures}, XLA_FLAGS=flags)
     result = answer(checking)
     if result["platform"] != recipes[0][1].hardware.platform:
         checking.kill()
         parser.error(f"JAX runs on the {result['platform'].upper()} here, so add or drop --cpu")
     # Compiling takes most of the time, so all do it at once. They must share the device's memory.
-    memory = result["memory"] // 2
+    memory, planned, patience = result["memory"] // 2, result["checks_planned"], arguments.patience
     races = {name: contenders(recipe, result["platform"], memory) for name, recipe in recipes}
-    result |= answer(checking)
-    checking.communicate()
-    ready = {
-        name: {
-            who: each for who, each in both.items() if is_ready(each, f"{who} on {name}", deadline)
+    with ThreadPoolExecutor(1 + 2 * len(races)) as pool:
+        checks = pool.submit(answers, "The checks", checking, planned, patience)
+        ready = {
+            process: pool.submit(answers, f"Compiling {name} for {who}", process, 1, patience)
+            for name, both in races.items()
+            for who, process in both.items()
         }
-        for name, both in races.items()
-    }
-    result["speeds"] = {
-        name: race(some, 4, rounds=3) for name, some in ready.items() if OURS in some
-    }
-    result["seconds"] = time.monotonic() - began
-    arguments.out.write_text(json.dumps(result, indent=2) + "\n", encoding="utf-8")
+    checking.communicate()
+
+    def save() -> None:  # after each part, so that an interruption loses little
+        result["seconds"] = time.monotonic() - BEGAN
+        arguments.out.write_text(json.dumps(result, indent=2) + "\n", encoding="utf-8")
+
+    result |= {"checks": checks.result(), "speeds": {}}
+    save()
+    for name, both in races.items():
+        some = {who: process for who, process in both.items() if ready[process].result()}
+        if OURS in some:
+            say(f"Timing {name}")
+            result["speeds"][name] = race(some, 4, rounds=3)
+            save()
     show(result)
-    sys.exit(ready != races or not all(each["passed"] for each in result["checks"]))
+    passed = sum(each["passed"] for each in result["checks"])
+    sys.exit(passed < planned or not all(each.result() for each in ready.values()))
 
 
 if __name__ == "__main__":

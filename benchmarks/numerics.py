@@ -67,10 +67,11 @@ def kernel(name: str, rate: float, local: bool) -> dict:
 
 
 if __name__ == "__main__":
+    cases = [("cudnn", 0, False), ("cudnn", 0, True), ("triton", 0.1, False)] if ON_GPU else []
+    checks = [partial(kernel, *case) for case in [*cases, ("triton", 0 if ON_GPU else 0.1, True)]]
+    checks += [partial(precision, name) for name in json.loads(sys.argv[1])["architectures"]]
     device = jax.devices()[0]
     found = {"device": device.device_kind, "platform": device.platform, "memory": device_memory()}
-    print(json.dumps(found | {"jax": jax.__version__}), flush=True)
-    cases = [("cudnn", 0, False), ("cudnn", 0, True), ("triton", 0.1, False)] if ON_GPU else []
-    checks = [precision(name) for name in json.loads(sys.argv[1])["architectures"]]
-    checks += [kernel(*case) for case in [*cases, ("triton", 0 if ON_GPU else 0.1, True)]]
-    print(json.dumps({"checks": checks}))
+    print(json.dumps(found | {"jax": jax.__version__, "checks_planned": len(checks)}), flush=True)
+    for check in checks:
+        print(json.dumps(check()), flush=True)

@@ -117,6 +117,8 @@ class Training:
         self.task, self.device = task, task["device"]
         self.on_gpu = self.device == "cuda"
         torch.manual_seed(0)
+        if self.on_gpu:  # TensorFloat-32 for what autocast leaves in float32, as in JAX
+            torch.set_float32_matmul_precision("high")
         self.model = Pair(task["pair"], task["objective"]).to(self.device).train()
         matrices, rest = [], []
         for name, weight in self.model.named_parameters():

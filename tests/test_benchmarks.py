@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import subprocess
 from dataclasses import asdict
 
 import pytest
@@ -83,3 +84,14 @@ def test_the_gpu_script_runs_scaled_down_on_a_cpu(tmp_path):
     result = json.loads((tmp_path / "out").read_text())
     assert [0 < each["gradient_error"] < 0.03 for each in result["checks"]] == [True, True]
     assert result["speeds"]["modern_base"]["peer"]["ratio"] > 0
+
+
+def test_the_gpu_script_keeps_what_came_in_time_and_ends_a_process_that_hangs(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    answers = runpy.run_path(str(BENCHMARKS / "gpu.py"))["answers"]
+    hanging = "echo noise; echo '{\"first\": 1}'; echo >&2; exec sleep 600"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(["sh", "-c", hanging], **pipes) as process:
+        process.stderr.readline()
+        assert answers("It", process, 2, patience=0) == [{"first": 1}]
+    assert process.returncode == -9
