@@ -44,7 +44,6 @@ class ModelConfig:
     dropout: BelowOne = 0.1
     attention_dropout: BelowOne | None = None  # the same as dropout
     init_scale: Positive = 0.02
-    mirrored_keys: bool = False
     local_window: Count = 64
 
 

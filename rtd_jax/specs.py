@@ -42,7 +42,6 @@ class NetworkSpec:
     attention_dropout: float = 0.1
     norm_epsilon: float = 1e-12
     init_scale: float = 0.02  # the deviation of the normal that fresh weights are cut from
-    mirrored_keys: bool = False  # fresh key weights are copies of the query weights
     head: HeadKind = "none"
     labels: tuple[str, ...] = ()  # of a classification or tagging head
 
@@ -107,7 +106,6 @@ def pair_spec(config: PretrainConfig, vocab_size: int) -> PairSpec:
         ),
         norm_epsilon=1e-5 if modern else 1e-12,
         init_scale=model.init_scale,
-        mirrored_keys=model.mirrored_keys,
         head="rtd",
         local_window=model.local_window,
         local_layers=tuple(layer for layer in range(model.layers) if modern and layer % 3),

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from rtd_jax.nn.kernels import fused_attention
-from rtd_jax.nn.layers import Compute, dense, query_key_value
+from rtd_jax.nn.layers import Compute, dense
 from rtd_jax.nn.randomness import Dropout
 from rtd_jax.nn.sight import Sight
 from rtd_jax.specs import NetworkSpec
@@ -20,7 +20,7 @@ class Attention(nn.Module):
     def __call__(self, x: Array, sight: Sight, dropout: Dropout) -> Array:
         """[B, T, D] -> [B, T, D]."""
         spec, rate = self.spec, self.spec.attention_dropout
-        qkv = query_key_value(spec, "qkv")(x).reshape(*x.shape[:2], 3, spec.heads, -1)
+        qkv = dense(spec, 3 * spec.width, "qkv")(x).reshape(*x.shape[:2], 3, spec.heads, -1)
         if self.compute.kernel == "plain" or self.is_initializing():
             mixed = plain_attention(qkv, sight, dropout, rate)
         else:

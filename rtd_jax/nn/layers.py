@@ -61,17 +61,6 @@ def dense(spec: NetworkSpec, features: int, name: str) -> Dense:
     return Dense(features, not spec.modern, draw, name=name)
 
 
-def query_key_value(spec: NetworkSpec, name: str) -> Dense:
-    """With mirrored keys, a fresh head attends to tokens that are like its own."""
-
-    def draw(key: Array, shape: Any, dtype: Any = jnp.float32) -> Array:
-        kernel = nn.initializers.truncated_normal(spec.init_scale)(key, shape, dtype)
-        query, _, value = jnp.split(kernel, 3, axis=1)
-        return jnp.concatenate([query, query, value], axis=1) if spec.mirrored_keys else kernel
-
-    return Dense(3 * spec.width, not spec.modern, draw, name=name)
-
-
 def norm(spec: NetworkSpec, dtype: Any, name: str) -> nn.LayerNorm:
     return nn.LayerNorm(
         spec.norm_epsilon, dtype, use_bias=not spec.modern, use_fast_variance=False, name=name
