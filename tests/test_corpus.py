@@ -275,3 +275,12 @@ def test_a_flipped_bit_in_a_remote_shard_is_found(tmp_path, bucket):
     for _ in range(2):  # the bad copy must not stay in the cache
         with pytest.raises(UserError, match="wrong checksum"):
             stored_documents(Corpus.open(Folder(f"{bucket}/corpus")).train)
+
+
+@pytest.mark.parametrize(
+    ("function", "name", "value"),
+    [(rtd_jax.prepare, "weights", (1, 2)), (rtd_jax.train_tokenizer, "heldout_share", 0.5)],
+)
+def test_a_setting_that_would_be_ignored_is_refused(function, name, value, text_file, tmp_path):
+    with pytest.raises(UserError, match=f"{name} would have no effect"):
+        function(text_file, tmp_path / "out", **{name: value})

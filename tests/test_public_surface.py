@@ -3,16 +3,19 @@
 import argparse
 import inspect
 import json
+import re
 from typing import Literal, get_args, get_origin
 
 import pytest
-from runs import TESTS, metrics, pretrain_arguments
+from runs import TESTS, pretrain_arguments
 
 import rtd_jax
 from rtd_jax.cli.arguments import parser
 from rtd_jax.config import FinetuneConfig, PretrainConfig
 from rtd_jax.recipes import _kinds, _without_none, recipe_names
+from rtd_jax.storage import Folder
 from rtd_jax.tasks.catalog import TASKS
+from rtd_jax.training.metrics import read_metrics
 
 PINNED = json.loads((TESTS / "public_surface.json").read_text())
 
@@ -93,4 +96,11 @@ def test_the_fields_of_results_are_the_pinned_ones(rtd, smoke_run, text_file, tm
         ["report", smoke_run, "--out", tmp_path / "report.html"],
     ]:
         assert_fields(command[0], json.loads(rtd(*command, "--json")[1]))
-    assert_fields("a training line", metrics(smoke_run)[0])
+    lines = read_metrics(Folder(smoke_run))
+    assert_fields("a training line", lines[0])
+    assert_fields("a held-out line", lines[-1])
+
+
+def test_the_environment_variables_are_the_pinned_ones():
+    source = "".join(path.read_text() for path in (TESTS.parent / "rtd_jax").rglob("*.py"))
+    assert sorted(set(re.findall(r"RTD_[A-Z_]*[A-Z]\b", source))) == PINNED["environment"]

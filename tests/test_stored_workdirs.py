@@ -25,12 +25,18 @@ def test_a_stored_fine_tuning_run_and_its_export_predict_as_they_did(name):
     assert result["probabilities"] == pytest.approx(EXPECTED["probabilities"], abs=1e-5)
 
 
-def test_a_stored_run_resumes_with_its_optimizer_state(tmp_path, rtd):
+@pytest.mark.parametrize("data", ["text.txt", "pretrained/corpus"])
+def test_a_stored_run_resumes_with_its_optimizer_state(data, tmp_path, rtd):
     """It was stopped at step 4 of 8. The expected loss is that of the run that was not."""
     workdir = shutil.copytree(FIXTURE / "pretrained", tmp_path / "run")
-    recipe = FIXTURE / "recipe.py"
     status, _, _ = rtd(
-        "pretrain", "--config", recipe, "--data", workdir / "corpus", "--workdir", workdir
+        "pretrain",
+        "--config",
+        FIXTURE / "recipe.py",
+        "--data",
+        FIXTURE / data,
+        "--workdir",
+        workdir,
     )
     assert status == 0 and saved_steps(workdir) == [4, 8]
     assert metrics(workdir)[-1]["loss"] == pytest.approx(EXPECTED["final_loss"], rel=1e-4)

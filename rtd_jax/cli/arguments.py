@@ -116,7 +116,7 @@ def parser() -> argparse.ArgumentParser:
 
     sub = command(commands.benchmark)
     _add_recipe(sub)
-    sub.add_argument("--steps", type=_count, default=10, metavar="N", help="how many to time")
+    sub.add_argument("--steps", type=_count, default=10, metavar="N", help="calls to time")
     sub.add_argument(
         "--sweep",
         action="store_true",

@@ -41,13 +41,14 @@ def train_tokenizer(
     kind: str = "wordpiece",
     **reading: Any,
 ) -> dict[str, Any]:
-    """Trains a tokenizer and saves it in `out`. `reading` takes the `data.*` settings.
+    """Trains a tokenizer and saves it in `out`. `reading` takes `data.*` settings for reading.
 
     >>> train_tokenizer(text_file, tmp_path / "tokenizer", vocab_size=100)["vocab_size"]
     100
     """
     chosen = {"vocab_size": vocab_size, "lowercase": lowercase, "kind": kind}
-    config, data = update(TokenizerConfig(), chosen), update(DataConfig(), reading)
+    config = update(TokenizerConfig(), chosen)
+    data = _settings(reading, unused={"deduplicate", "heldout_share", "weights"})
     folder = Folder(out)
     folder.require_empty()
     tokenizer, report = tokenizer_training.train_tokenizer(_text(sources), config, data)
@@ -60,7 +61,7 @@ def train_tokenizer(
 def prepare(
     sources: Sources, out: Location, *, tokenizer: Location | None = None, **reading: Any
 ) -> dict[str, Any]:
-    """Tokenizes text into a corpus in `out`. `reading` takes the `data.*` settings.
+    """Tokenizes text into a corpus in `out`. `reading` takes the `data.*` settings but weights.
 
     `tokenizer` is a folder, a workdir or a hub name. Without it, one is trained on the text.
 
@@ -68,7 +69,7 @@ def prepare(
     >>> summary["unknown_rate"]
     0.0
     """
-    data, folder = update(DataConfig(), reading), Folder(out)
+    data, folder = _settings(reading, unused={"weights"}), Folder(out)
     preparing.make_room(folder)  # now, not after a tokenizer has been trained
     given = None if tokenizer is None else load_tokenizer(tokenizer)
     return _prepare(_text(sources), folder, given or TokenizerConfig(), data)
@@ -146,6 +147,12 @@ def prepare_for_run(
     preparing.make_room(out)
     workdir.write_json(_STAMP, stamp)
     _prepare(sources, out, tokenizer or config.tokenizer, replace(config.data, weights=()))
+
+
+def _settings(reading: dict[str, Any], unused: set[str]) -> DataConfig:
+    if given := sorted(unused.intersection(reading)):
+        raise UserError(f"{given[0]} would have no effect here. Leave it out.")
+    return update(DataConfig(), reading)
 
 
 def _text(sources: Sources) -> list[str]:
