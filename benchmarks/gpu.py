@@ -13,8 +13,10 @@ import math
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import count, islice
@@ -26,6 +28,7 @@ from rtd_jax.config import PretrainConfig
 from rtd_jax.recipes import with_profile
 
 BEGAN = time.monotonic()
+TIMING_SECONDS = 80  # allowed after the compilers' time
 RECIPES = ("small", "base", "modern_base")
 SCALED_DOWN = [
     *("model.layers=1", "model.width=32", "model.heads=1", "model.feed_forward_width=32"),
@@ -46,11 +49,16 @@ def contenders(recipe: PretrainConfig, platform: str, memory: int) -> dict:
     return {OURS: ours, "peer": start_peer(recipe, parts, compiled=platform == "gpu")}
 
 
+def end_at(seconds: float, process: subprocess.Popen) -> threading.Timer:
+    timer = threading.Timer(BEGAN + seconds - time.monotonic(), process.kill)
+    timer.daemon = True
+    timer.start()
+    return timer
+
+
 def answers(name: str, process: subprocess.Popen, wanted: int, patience: float) -> list[dict]:
     """Those that come in time. A late process is ended, so that the others are still measured."""
-    timer = threading.Timer(BEGAN + patience - time.monotonic(), process.kill)
-    timer.start()
-    given = []
+    timer, given = end_at(patience, process), []
     for line in islice((line for line in process.stdout if line.startswith("{")), wanted):
         given.append(json.loads(line))
         say(f"{name}: {len(given)} of {wanted} done")
@@ -58,6 +66,44 @@ def answers(name: str, process: subprocess.Popen, wanted: int, patience: float) 
     if len(given) < wanted:
         say(f"{name} failed, or did not compile in time")
     return given
+
+
+def measure(recipes: list[tuple[str, PretrainConfig]], patience: float) -> Iterator[dict]:
+    """The result as it stands after each part, so that an interruption loses little."""
+    platform = recipes[0][1].hardware.platform
+    architectures = sorted({recipe.model.architecture for _, recipe in recipes})
+    flags = os.environ.get("XLA_FLAGS", "") + (UNTUNED if platform == "gpu" else "")
+    checking = start("numerics.py", {"architectures": architectures}, XLA_FLAGS=flags)
+    end_at(patience, checking)
+    result = answer(checking)
+    if result["platform"] != platform:
+        checking.kill()
+        sys.exit(f"JAX runs on the {result['platform'].upper()} here, so add or drop --cpu.")
+
+    # Compiling takes most of the time, so all do it at once. They must share the device's memory.
+    races = {name: contenders(recipe, platform, result["memory"] // 2) for name, recipe in recipes}
+    with ThreadPoolExecutor(2 * len(races)) as pool:
+        ready = {
+            process: pool.submit(answers, f"Compiling {name} for {who}", process, 1, patience)
+            for name, both in races.items()
+            for who, process in both.items()
+        }
+        checks = answers("The checks", checking, result["checks_planned"], patience)
+        result |= {"checks": checks, "speeds": {}}
+        yield result
+    checking.communicate()
+
+    for process in ready:
+        end_at(patience + TIMING_SECONDS, process)
+    for name, both in races.items():
+        some = {who: process for who, process in both.items() if ready[process].result()}
+        if OURS in some:
+            say(f"Timing {name}")
+            try:
+                result["speeds"][name] = race(some, 4, rounds=3)
+            except (SystemExit, BrokenPipeError) as error:
+                say(f"Timing {name} failed: {error}")
+            yield result
 
 
 def say(message: str) -> None:
@@ -92,45 +138,21 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("gpu.json"))
     parser.add_argument("--recipes", nargs="+", default=RECIPES)
     parser.add_argument("--cpu", action="store_true")
-    parser.add_argument("--patience", type=float, default=420, help="seconds to wait for compilers")
+    parser.add_argument("--patience", type=float, default=390, help="seconds to wait for compilers")
     arguments = parser.parse_args()
     settings = SCALED_DOWN if arguments.cpu else ["hardware.platform=gpu"]
     recipes = [(name, recipe_of(name, settings)) for name in arguments.recipes]
 
-    architectures = sorted({recipe.model.architecture for _, recipe in recipes})
-    flags = os.environ.get("XLA_FLAGS", "") + ("" if arguments.cpu else UNTUNED)
-    checking = start("numerics.py", {"architectures": architectures}, XLA_FLAGS=flags)
-    result = answer(checking)
-    if result["platform"] != recipes[0][1].hardware.platform:
-        checking.kill()
-        parser.error(f"JAX runs on the {result['platform'].upper()} here, so add or drop --cpu")
-    # Compiling takes most of the time, so all do it at once. They must share the device's memory.
-    memory, planned, patience = result["memory"] // 2, result["checks_planned"], arguments.patience
-    races = {name: contenders(recipe, result["platform"], memory) for name, recipe in recipes}
-    with ThreadPoolExecutor(1 + 2 * len(races)) as pool:
-        checks = pool.submit(answers, "The checks", checking, planned, patience)
-        ready = {
-            process: pool.submit(answers, f"Compiling {name} for {who}", process, 1, patience)
-            for name, both in races.items()
-            for who, process in both.items()
-        }
-    checking.communicate()
-
-    def save() -> None:  # after each part, so that an interruption loses little
-        result["seconds"] = time.monotonic() - BEGAN
-        arguments.out.write_text(json.dumps(result, indent=2) + "\n", encoding="utf-8")
-
-    result |= {"checks": checks.result(), "speeds": {}}
-    save()
-    for name, both in races.items():
-        some = {who: process for who, process in both.items() if ready[process].result()}
-        if OURS in some:
-            say(f"Timing {name}")
-            result["speeds"][name] = race(some, 4, rounds=3)
-            save()
+    with tempfile.TemporaryDirectory() as cache:  # kernels tuned on a shared device are not kept
+        device = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # the peer uses one
+        os.environ.update(RTD_CACHE_DIR=cache, CUDA_VISIBLE_DEVICES=device)
+        for result in measure(recipes, arguments.patience):
+            result["seconds"] = time.monotonic() - BEGAN
+            arguments.out.write_text(json.dumps(result, indent=2) + "\n", encoding="utf-8")
     show(result)
     passed = sum(each["passed"] for each in result["checks"])
-    sys.exit(passed < planned or not all(each.result() for each in ready.values()))
+    timed = sum(map(len, result["speeds"].values()))
+    sys.exit(passed < result["checks_planned"] or timed < 2 * len(recipes))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ An error is |ours - reference| / |reference|, over a whole array or a whole grad
 
 import json
 import sys
+import traceback
 from dataclasses import replace
 from functools import partial
 
@@ -74,4 +75,7 @@ if __name__ == "__main__":
     found = {"device": device.device_kind, "platform": device.platform, "memory": device_memory()}
     print(json.dumps(found | {"jax": jax.__version__, "checks_planned": len(checks)}), flush=True)
     for check in checks:
-        print(json.dumps(check()), flush=True)
+        try:
+            print(json.dumps(check()), flush=True)
+        except Exception:  # it counts as not run, and must not hide the others
+            traceback.print_exc()

@@ -80,7 +80,7 @@ class Pair(torch.nn.Module):
         )
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        # The rows are full, so no attention mask is passed: that is the peer's fastest path.
+        # The rows are full, so no attention mask is passed. ModernBERT makes one for its windows.
         count = round(self.objective["selection_rate"] * tokens.shape[1])
         positions = torch.rand(tokens.shape, device=tokens.device).topk(count).indices
         originals = tokens.gather(1, positions)
