@@ -45,6 +45,7 @@ class ModelConfig:
     attention_dropout: BelowOne | None = None  # the same as dropout
     init_scale: Positive = 0.02
     local_window: Count = 64
+    repeat_heads: Whole = 0
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,7 @@ class NetworkSpec:
     local_window: int = 64
     local_rope_base: float = 10_000.0
     global_rope_base: float = 160_000.0
+    repeat_heads: int = 0  # of the first layer: these start out finding repeats of a token
     pooling: Literal["cls", "mean"] = "cls"
 
     @property
@@ -109,6 +110,7 @@ def pair_spec(config: PretrainConfig, vocab_size: int) -> PairSpec:
         head="rtd",
         local_window=model.local_window,
         local_layers=tuple(layer for layer in range(model.layers) if modern and layer % 3),
+        repeat_heads=model.repeat_heads,
         pooling="mean" if modern else "cls",  # local layers hide most text from the class token
     )
     _check(discriminator, "model")
@@ -151,6 +153,7 @@ def with_generator(discriminator: NetworkSpec, config: PretrainConfig) -> PairSp
         max_positions=wanted.max_positions or discriminator.max_positions,
         head="cloze" if objective == "electric" else head,
         local_layers=tuple(layer for layer in discriminator.local_layers if layer < layers),
+        repeat_heads=0,
     )
     _check(generator, "generator")
     return PairSpec(generator, discriminator, embeddings, wanted.kind)
@@ -170,4 +173,11 @@ def _check(spec: NetworkSpec, section: str) -> None:
         raise UserError(
             f"model.embedding_width is {spec.embedding_width} and model.width is {spec.width}, "
             "but the modern architecture has no projection. Set model.embedding_width=None."
+        )
+    if spec.repeat_heads and not (
+        spec.modern and spec.repeat_heads <= spec.heads <= spec.width // 8
+    ):
+        raise UserError(
+            f"model.repeat_heads is {spec.repeat_heads}, which needs the modern architecture and "
+            "that many heads, of width 8 or more. Lower it, or set model.repeat_heads=0."
         )

@@ -15,6 +15,7 @@ from rtd_jax.errors import UserError
 from rtd_jax.nn.blocks import ClassicBlock, ModernBlock
 from rtd_jax.nn.layers import Compute, dense, initializer, norm
 from rtd_jax.nn.randomness import Dropout
+from rtd_jax.nn.repeats import with_repeat_heads
 from rtd_jax.nn.sight import Looks, Sight, piece_positions, sight
 from rtd_jax.specs import NetworkSpec
 
@@ -123,7 +124,11 @@ class Encoder(nn.Module):
 @partial(jax.jit, static_argnums=1)
 def _fresh(key: Array, block: Any) -> Params:
     seen = sight(block.spec, jnp.ones((1, 1), int), "both ways", local=False)
-    return block.init(key, jnp.zeros((1, 1, block.spec.width)), seen, Dropout(None))["params"]
+    params = block.init(key, jnp.zeros((1, 1, block.spec.width)), seen, Dropout(None))["params"]
+    if block.first and block.spec.repeat_heads:
+        qkv = params["attention"]["qkv"]
+        qkv["kernel"] = with_repeat_heads(key, qkv["kernel"], block.spec)
+    return params
 
 
 @partial(jax.jit, static_argnums=0)
