@@ -22,7 +22,7 @@ from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 
-from race import OURS, answer, race, recipe_of, start, start_ours, start_peer
+from race import OURS, race, recipe_of, start, start_ours, start_peer
 
 from rtd_jax.config import PretrainConfig
 from rtd_jax.recipes import with_profile
@@ -74,8 +74,8 @@ def measure(recipes: list[tuple[str, PretrainConfig]], patience: float) -> Itera
     architectures = sorted({recipe.model.architecture for _, recipe in recipes})
     flags = os.environ.get("XLA_FLAGS", "") + (UNTUNED if platform == "gpu" else "")
     checking = start("numerics.py", {"architectures": architectures}, XLA_FLAGS=flags)
-    end_at(patience, checking)
-    result = answer(checking)
+    plan = answers("Planning the checks", checking, 1, patience)
+    result = plan[0] if plan else sys.exit(1)
     if result["platform"] != platform:
         checking.kill()
         sys.exit(f"JAX runs on the {result['platform'].upper()} here, so add or drop --cpu.")
