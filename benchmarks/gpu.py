@@ -32,7 +32,7 @@ TIMING_SECONDS = 80  # allowed after the compilers' time
 RECIPES = ("small", "base", "modern_base")
 SCALED_DOWN = [
     *("model.layers=1", "model.width=32", "model.heads=1", "model.feed_forward_width=32"),
-    *("generator.layers=1", "tokenizer.vocab_size=128"),
+    *("model.repeat_heads=0", "generator.layers=1", "tokenizer.vocab_size=128"),
     *("train.batch_size=2", "train.sequence_length=16", "hardware.platform=cpu"),
 ]
 # The checks need no speed, and tuning their matrix products would take the other compilers' time.
