@@ -3,7 +3,7 @@
 rtd pretrain --config tiny --data TEXT --workdir runs/tiny
 
 The paper's recipe learns almost nothing in that time. This one has modern blocks with repeat heads,
-Muon, a light discriminator weight and the correction loss. `docs/family.md` has the search that
+Muon, a light discriminator weight and the correction loss. `docs/search.md` has the search that
 chose them, which says nothing about long runs.
 """
 

@@ -174,10 +174,18 @@ def _check(spec: NetworkSpec, section: str) -> None:
             f"model.embedding_width is {spec.embedding_width} and model.width is {spec.width}, "
             "but the modern architecture has no projection. Set model.embedding_width=None."
         )
-    if spec.repeat_heads and not (
-        spec.modern and spec.repeat_heads <= spec.heads <= spec.width // 8
-    ):
+    if spec.repeat_heads and (obstacle := _against_repeat_heads(spec)):
         raise UserError(
-            f"model.repeat_heads is {spec.repeat_heads}, which needs the modern architecture and "
-            "that many heads, of width 8 or more. Lower it, or set model.repeat_heads=0."
+            f"model.repeat_heads is {spec.repeat_heads}, but {obstacle}. "
+            "Change that, or set model.repeat_heads=0."
         )
+
+
+def _against_repeat_heads(spec: NetworkSpec) -> str | None:
+    if not spec.modern:
+        return "model.architecture is not modern"
+    if spec.repeat_heads > spec.heads:
+        return f"model.heads is only {spec.heads}"
+    if spec.width // spec.heads < 8:
+        return f"model.width / model.heads is {spec.width // spec.heads}, and they need 8 or more"
+    return None

@@ -49,7 +49,14 @@ def test_only_the_queries_and_keys_of_those_heads_in_the_discriminators_first_la
     assert by_part_and_head.tolist() == [[True, False], [True, False], [False, False]]
 
 
-@pytest.mark.parametrize("model", [{"architecture": "classic"}, {"repeat_heads": 3}, {"heads": 32}])
-def test_repeat_heads_that_cannot_be_made_are_refused(model):
-    with pytest.raises(UserError, match=r"set model\.repeat_heads=0"):
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        ({"architecture": "classic"}, "model.architecture is not modern"),
+        ({"repeat_heads": 3}, "model.heads is only 2"),
+        ({"heads": 32}, "model.width / model.heads is 4"),
+    ],
+)
+def test_repeat_heads_that_cannot_be_made_are_refused(model, cause):
+    with pytest.raises(UserError, match=rf"{cause}.*set model\.repeat_heads=0"):
         fresh(config_with(**model))
