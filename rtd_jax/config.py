@@ -24,6 +24,7 @@ BelowOne = Annotated[float, Range(0, math.nextafter(1, 0), "a number from 0 to b
 
 OptimizerName = Literal["paper_adam", "adamw", "muon"]
 Selection = Literal["exact", "coin", "words", "spans"]
+Dtype = Literal["float32", "bfloat16"]
 Platform = Literal["cpu", "gpu", "tpu"]
 TokenizerKind = Literal["wordpiece", "bpe", "unigram"]
 Separator = Literal["auto", "blank-lines", "lines", "files"]
@@ -179,7 +180,7 @@ class HardwareConfig:
     """How the step is computed. The platform's profile fills in what is left at None."""
 
     platform: Platform | None = None
-    dtype: Literal["float32", "bfloat16"] | None = None
+    dtype: Dtype | None = None
     microbatch_size: Count | None = None
     steps_per_call: Count | None = None
     attention: Literal["plain", "fused"] | None = None
@@ -217,6 +218,7 @@ class FinetuneTrainConfig:
     batch_size: Count = 32
     sequence_length: Length = 128
     dropout: BelowOne = 0.1
+    attention_dropout: BelowOne | None = None  # the same as dropout
     seeds: Count = 1
     max_skipped_steps: Count = 20
 

@@ -102,6 +102,25 @@ def test_a_workdir_does_not_resume_with_other_data(base, reviews):
         finetune(base, **arguments | {"train": more})
 
 
+def test_a_workdir_from_before_a_setting_resumes_only_with_its_default(base, reviews, tmp_path):
+    workdir = shutil.copytree(reviews[0]["workdir"], tmp_path / "run")
+    record = json.loads((workdir / "config.json").read_text())
+    del record["config"]["train"]["attention_dropout"]
+    (workdir / "config.json").write_text(json.dumps(record))
+    settings = reviews[0]["settings"] | {"train.seeds": 1}
+    arguments = reviews[0] | {"workdir": workdir, "settings": settings}
+    with pytest.raises(UserError, match="attention_dropout: None in the workdir, 0"):
+        finetune(base, **arguments | {"settings": settings | {"train.attention_dropout": 0}})
+    assert finetune(base, **arguments)["step"] == 60
+
+
+def test_attention_dropout_follows_dropout_unless_it_is_set(base, reviews, tmp_path):
+    settings = {"train.epochs": 1, "train.attention_dropout": 0}
+    finetune(base, **reviews[0] | {"workdir": tmp_path, "settings": settings})
+    specs = [load_model(at).network.spec for at in (reviews[0]["workdir"], tmp_path)]
+    assert [(each.dropout, each.attention_dropout) for each in specs] == [(0.1, 0.1), (0.1, 0)]
+
+
 def test_each_line_or_record_of_a_file_gets_one_prediction(reviews, tmp_path):
     stored = load_model(reviews[0]["workdir"])
     texts = ["the film bad", "", "the film good", "was " * 99]

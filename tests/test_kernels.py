@@ -1,4 +1,4 @@
-"""Fused attention against plain attention. The Pallas kernels are interpreted on the CPU."""
+"""Fused attention against plain attention. On a CPU, ordinary operations stand in for a kernel."""
 
 from dataclasses import replace
 from functools import partial
@@ -10,8 +10,8 @@ from jax.sharding import AbstractMesh, AxisType
 from small_steps import MODERN, assert_close, make_batch, make_objective, recipe
 
 from rtd_jax.config import HardwareConfig
-from rtd_jax.nn import kernel_check, kernels
-from rtd_jax.nn.attention import plain_attention
+from rtd_jax.nn import kernel_check
+from rtd_jax.nn.attention import Attention, plain_attention
 from rtd_jax.nn.kernels import choose_kernel, fused_attention
 from rtd_jax.nn.layers import Compute
 from rtd_jax.nn.randomness import Dropout
@@ -29,65 +29,67 @@ DROPOUT = Dropout(np.array([[1, 2], [3, 4]], np.uint32))
 
 
 @pytest.mark.parametrize(
-    ("kernel", "rate", "looks", "local"),
+    ("kernel", "looks", "local"),
     [
-        ("splash", 0, "both ways", False),
-        ("splash", 0, "left", True),
-        ("triton", 0.3, "both ways", False),
-        ("triton", 0.3, "both ways", True),
-        ("triton", 0, "right", False),
+        ("splash", "both ways", False),
+        ("splash", "left", True),
+        ("cudnn", "both ways", False),
+        ("cudnn", "both ways", True),
+        ("cudnn", "right", False),
     ],
 )
-def test_a_kernel_gives_plain_attention_and_its_gradient_on_packed_rows(kernel, rate, looks, local):
-    rng = np.random.default_rng(0)
-    qkv, slope = (rng.normal(size=(2, 256, *n, 2, 32)).astype(np.float32) for n in ([3], []))
+def test_a_kernel_gives_plain_attention_and_its_gradient_on_packed_rows(kernel, looks, local):
+    *qkv, slope = np.random.default_rng(0).normal(size=(4, 2, 256, 2, 32)).astype(np.float32)
 
     def run(attend, qkv):
         seen = sight(SPEC, SEGMENTS, looks, local=local)
-        output, pull = jax.vjp(lambda qkv: attend(qkv, seen, DROPOUT, rate), qkv)
+        output, pull = jax.vjp(lambda qkv: attend(*qkv, seen), qkv)
         return output, pull(slope)
 
     fused = partial(fused_attention, compute=Compute(kernel=kernel, interpret=True))
-    ours, plain = (jax.jit(partial(run, attend))(qkv) for attend in (fused, plain_attention))
-    assert_close(ours, plain, 1e-5)
+    unfused = partial(plain_attention, dropout=Dropout(None), rate=0)
+    assert_close(*(jax.jit(partial(run, attend))(qkv) for attend in (fused, unfused)), 1e-5)
 
 
 def test_a_kernel_is_given_each_devices_own_rows():
     layout = Layout("jit", AbstractMesh((2,), (AXIS,), axis_types=(AxisType.Auto,)))
 
-    def attend(qkv):
+    def attend(x):
         seen = sight(SPEC, SEGMENTS, "both ways", local=False)
-        return fused_attention(qkv, seen, DROPOUT, 0, Compute(kernel="splash"))
+        return fused_attention(x, x, x, seen, Compute(kernel="splash"))
 
-    traced = jax.make_jaxpr(layout._on_mesh(attend))(np.ones((2, 256, 3, 2, 32), np.float32))
+    traced = jax.make_jaxpr(layout._on_mesh(attend))(np.ones((2, 256, 2, 32), np.float32))
     [split] = [each for each in traced.eqns if each.primitive.name == "shard_map"]
-    assert (1, 256, 3, 2, 32) in [each.aval.shape for each in split.params["jaxpr"].invars]
+    assert (1, 256, 2, 32) in [each.aval.shape for each in split.params["jaxpr"].invars]
 
 
 @pytest.mark.parametrize("kernel", ["cudnn", "splash"])
 def test_a_kernel_without_dropout_never_leaves_it_out(kernel):
-    seen = sight(SPEC, SEGMENTS, "both ways", local=False)
+    layer = Attention(replace(SPEC, attention_dropout=0.1), Compute(kernel=kernel))
+    inputs = np.ones((2, 256, 64)), sight(SPEC, SEGMENTS, "both ways", local=False), DROPOUT
+    variables = jax.eval_shape(layer.init, jax.random.key(0), *inputs)
     with pytest.raises(ValueError, match="no dropout"):
-        fused_attention(np.ones((2, 256, 3, 2, 32)), seen, DROPOUT, 0.1, Compute(kernel=kernel))
+        jax.eval_shape(layer.apply, variables, *inputs)
 
 
 def test_a_kernel_that_is_wrong_or_does_not_run_gives_way_to_plain_attention(monkeypatch, caplog):
     spec = replace(SPEC, attention_dropout=0)
-    working = Compute(kernel="triton", interpret=True)
+    working = Compute(kernel="cudnn", interpret=True)
     assert kernel_check.kernel_fault(spec, working, 64) is None
     settings = HardwareConfig("gpu", "bfloat16", attention="fused")
     assert compute_for(settings, [spec], 64).kernel == "plain"  # a CPU cannot run it uninterpreted
     assert "does not run here" in caplog.text
 
-    def ignoring_documents(qkv, seen, dropout, rate, compute):
-        return plain_attention(qkv, seen.replace(visible=seen.visible | True), dropout, rate)
+    def ignoring_documents(query, key, value, seen, compute):
+        everything = seen.replace(visible=seen.visible | True)
+        return plain_attention(query, key, value, everything, Dropout(None), 0)
 
     monkeypatch.setattr(kernel_check, "fused_attention", ignoring_documents)
     assert "differs from plain attention" in kernel_check.kernel_fault(spec, working, 64)
 
 
-def chosen(name, platform, length=128, **settings):
-    config = recipe(name=name)
+def chosen(name, platform, length=128, changes=None, **settings):
+    config = recipe(changes or {}, name)
     hardware = with_profile(config.hardware, platform, length=length, width=256, layers=12)
     pair = pair_spec(config, 1000)
     return choose_kernel(
@@ -96,24 +98,22 @@ def chosen(name, platform, length=128, **settings):
 
 
 @pytest.mark.parametrize("name", ["modern_small", "modern_base"])
-def test_the_modern_recipes_get_a_fused_kernel(name, monkeypatch):
-    assert [chosen(name, platform)[0] for platform in ("gpu", "tpu")] == ["triton", "splash"]
-    monkeypatch.setattr(kernels, "_has_triton", lambda: False)
-    assert chosen(name, "gpu")[0] == "cudnn"
+def test_the_modern_recipes_get_a_fused_kernel(name):
+    assert [chosen(name, platform)[0] for platform in ("gpu", "tpu")] == ["cudnn", "splash"]
 
 
-def test_dropout_gets_the_kernel_that_has_it_or_else_plain_attention(monkeypatch):
-    assert chosen("base", "gpu")[0] == "triton"
-    monkeypatch.setattr(kernels, "_has_triton", lambda: False)
-    for platform in ("gpu", "tpu"):
-        kernel, reason = chosen("base", platform)
-        assert kernel == "plain" and "attention_dropout" in reason
+@pytest.mark.parametrize(("platform", "fused"), [("gpu", "cudnn"), ("tpu", "splash")])
+def test_dropout_gets_plain_attention_and_the_one_setting_that_buys_a_kernel(platform, fused):
+    kernel, reason = chosen("base", platform)
+    assert kernel == "plain" and reason.endswith("model.attention_dropout=0")
+    assert chosen("base", platform, changes={"model.attention_dropout": 0})[0] == fused
+    assert "attention_dropout" not in chosen("base", platform, dtype="float32")[1]
 
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"length": 100}, "100"),
+        ({"length": 101}, "101"),
         ({"dtype": "float32"}, "bfloat16"),
         ({"attention": "plain"}, "is plain"),
     ],

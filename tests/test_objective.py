@@ -160,15 +160,18 @@ def test_a_document_gives_the_same_outputs_packed_and_alone(changes):
     assert_close([x[:, 7:89] for x in both(*packed)], list(both(*alone)), 1e-5)
 
 
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @pytest.mark.parametrize("changes", [{}, MODERN])
-def test_bfloat16_computes_nearly_the_same_over_float32_weights_and_losses(changes):
+def test_bfloat16_computes_nearly_the_same_over_float32_weights_and_losses(changes, platform):
     results = []
     for dtype in ("float32", "bfloat16"):
-        objective = make_objective(changes | {"hardware.dtype": dtype})
+        objective = make_objective(
+            changes | {"hardware.dtype": dtype, "hardware.platform": platform}
+        )
         outcome, gradients = differentiate(
             objective, always_sampling(objective, 9), uneven_batch(8)
         )
-        assert outcome.details.guesses.states.dtype == dtype
+        assert outcome.details.guesses.states.dtype == ("float32" if platform == "cpu" else dtype)
         floats = jax.tree.leaves(
             (outcome.loss, outcome.sums, outcome.details.detection.logits, gradients)
         )
@@ -177,7 +180,7 @@ def test_bfloat16_computes_nearly_the_same_over_float32_weights_and_losses(chang
         results.append((outcome.sums["discriminator_loss"], flat))
     (loss, gradient), (low_loss, low_gradient) = results
     assert low_loss == pytest.approx(loss, rel=0.01)
-    assert np.linalg.norm(low_gradient - gradient) < 0.05 * np.linalg.norm(gradient)
+    assert 0 < np.linalg.norm(low_gradient - gradient) < 0.05 * np.linalg.norm(gradient)
 
 
 @pytest.mark.parametrize("seed", range(3))

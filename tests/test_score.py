@@ -1,6 +1,7 @@
 """`score`, `embed` and `apply` give what transformers computes, for texts of any length."""
 
 import io
+import json
 
 import jax
 import numpy as np
@@ -45,6 +46,17 @@ def test_probabilities_and_scores_are_transformers(model, stock, folder):
         )
         pieces = [text[start:end] for start, end in result["offsets"]]
         assert pieces == [token.removeprefix("##") for token in result["tokens"]]
+
+
+def test_bfloat16_scores_and_embeds_nearly_the_same_and_only_when_asked(model, folder, rtd):
+    low = rtd_jax.load(folder, dtype="bfloat16")
+    exact, rough = model.embed(TEXTS), low.embed(TEXTS)
+    assert rough.dtype == np.float32
+    assert 0 < np.linalg.norm(rough - exact) < 0.03 * np.linalg.norm(exact)
+    printed = json.loads(rtd("score", folder, TEXTS[0], "--dtype=bfloat16", "--json")[1])
+    assert printed["score"] == low.score(TEXTS[0])["score"] != model.score(TEXTS[0])["score"]
+    with pytest.raises(UserError, match="Did you mean 'bfloat16'"):
+        rtd_jax.load(folder, dtype="bfloat")
 
 
 def test_a_record_is_scored_by_its_text_and_not_by_its_syntax(tmp_path):

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from typing import Any, NoReturn, get_args
 
 from rtd_jax.cli import commands
-from rtd_jax.config import DataConfig, Format, Separator, TokenizerConfig, TokenizerKind
+from rtd_jax.config import DataConfig, Dtype, Format, Separator, TokenizerConfig, TokenizerKind
 from rtd_jax.recipes import recipe_names
 
 _MODEL = "a workdir, a Hugging Face folder or a hub name"
@@ -144,6 +144,8 @@ def _add_texts(sub: argparse.ArgumentParser, about_file: str) -> None:
     sub.add_argument("model", metavar="MODEL", help=_MODEL)
     sub.add_argument("text", nargs="?", type=_text, metavar="TEXT")
     sub.add_argument("--input", metavar="FILE", help=about_file)
+    about = "bfloat16 is less exact, and has fused attention on a GPU or TPU (default: float32)"
+    sub.add_argument("--dtype", choices=get_args(Dtype), default="float32", help=about)
     _add_reading(sub)
 
 

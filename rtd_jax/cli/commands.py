@@ -87,7 +87,7 @@ def score(arguments: Namespace) -> None:
     texts = (
         read_texts(arguments.input, _reading(arguments)) if arguments.input else [arguments.text]
     )
-    for each in score(load_model(arguments.model), texts):
+    for each in score(load_model(arguments.model, arguments.dtype), texts):
         view = show_score(each.text, each.offsets, each.replaced_probability, each.score)
         _show(arguments, each.to_json(), view)
 
@@ -110,7 +110,7 @@ def predict(arguments: Namespace) -> None:
     from rtd_jax.workflows.loading import load_model
     from rtd_jax.workflows.predicting import predict, read_inputs
 
-    stored = load_model(arguments.model)
+    stored = load_model(arguments.model, arguments.dtype)
     inputs: Any = [arguments.text if arguments.pair is None else (arguments.text, arguments.pair)]
     if arguments.input:
         inputs = read_inputs(stored, arguments.input, _reading(arguments))

@@ -1,5 +1,7 @@
 """Self-attention that keeps the pieces of a packed row apart."""
 
+from functools import partial
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -20,19 +22,25 @@ class Attention(nn.Module):
     def __call__(self, x: Array, sight: Sight, dropout: Dropout) -> Array:
         """[B, T, D] -> [B, T, D]."""
         spec, rate = self.spec, self.spec.attention_dropout
-        qkv = dense(spec, 3 * spec.width, "qkv")(x).reshape(*x.shape[:2], 3, spec.heads, -1)
+        linear = partial(dense, spec, product_dtype=self.compute.product_dtype)
+        qkv = linear(3 * spec.width, "qkv")(x).reshape(*x.shape[:2], 3, spec.heads, -1)
+        query, key, value = jnp.unstack(qkv, axis=2)
+        query, key = sight.rotate(query), sight.rotate(key)
         if self.compute.kernel == "plain" or self.is_initializing():
-            mixed = plain_attention(qkv, sight, dropout, rate)
+            mixed = plain_attention(query, key, value, sight, dropout, rate)
+        elif rate and dropout.seeds is not None:
+            raise ValueError(f"the {self.compute.kernel} kernel has no dropout")
         else:
-            mixed = fused_attention(qkv, sight, dropout, rate, self.compute)
-        return dense(spec, spec.width, "output")(mixed.reshape(x.shape))
+            mixed = fused_attention(query, key, value, sight, self.compute)
+        return linear(spec.width, "output")(mixed.reshape(x.shape))
 
 
-def plain_attention(qkv: Array, sight: Sight, dropout: Dropout, rate: float) -> Array:
-    """[B, T, 3, H, D / H] -> [B, T, H, D / H]. Every fused kernel must agree with this."""
-    query, key, value = jnp.unstack(qkv.transpose(2, 0, 3, 1, 4))
-    query, key = sight.rotate(query, time_axis=2), sight.rotate(key, time_axis=2)
+def plain_attention(
+    query: Array, key: Array, value: Array, sight: Sight, dropout: Dropout, rate: float
+) -> Array:
+    """Each is [B, T, H, D / H], and so is the result. Every fused kernel must agree with this."""
+    query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))
     scores = jnp.einsum("bhtd,bhsd->bhts", query, key, preferred_element_type=jnp.float32)
     scores = jnp.where(sight.visible[:, None], scores * query.shape[-1] ** -0.5, -jnp.inf)
-    weights = dropout(jax.nn.softmax(scores).astype(qkv.dtype), rate)
-    return jnp.einsum("bhts,bhsd->bhtd", weights, value).transpose(0, 2, 1, 3)
+    weights = dropout(jax.nn.softmax(scores).astype(value.dtype), rate)
+    return jnp.einsum("bhts,bhsd->bhtd", weights, value).swapaxes(1, 2)

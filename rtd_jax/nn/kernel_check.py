@@ -23,18 +23,19 @@ def kernel_errors(spec: NetworkSpec, compute: Compute, length: int, *, local: bo
     """The relative errors of the output and of the gradient, against float32, on packed rows."""
     random, head = np.random.default_rng(0), (_HEADS, spec.width // spec.heads)
     segments = 1 + np.cumsum(random.random((_ROWS, length)) < 3 / length, axis=1, dtype=np.int32)
-    qkv, slope = (jnp.bfloat16(random.normal(size=(_ROWS, length, *n, *head))) for n in ([3], []))
+    draws = random.normal(size=(4, _ROWS, length, *head)).astype(jnp.bfloat16)
 
     @partial(jax.jit, static_argnums=0)
     def run(attend: Callable[..., Array], qkv: Array, slope: Array, segments: Array) -> list[Array]:
         seen = sight(spec, segments, "both ways", local=local)
-        dropout = Dropout.from_key(jax.random.key(0), _ROWS)
-        output, pull = jax.vjp(lambda x: attend(x, seen, dropout, spec.attention_dropout), qkv)
+        output, pull = jax.vjp(lambda qkv: attend(*qkv, seen), qkv)
         return [jnp.float32(output), jnp.float32(*pull(slope))]
 
+    qkv, slope = draws[:3], draws[3]
+    unfused = partial(plain_attention, dropout=Dropout(None), rate=0)
     fused = run(partial(fused_attention, compute=compute), qkv, slope, segments)
     with jax.default_matmul_precision("highest"):
-        plain = run(plain_attention, jnp.float32(qkv), jnp.float32(slope), segments)
+        plain = run(unfused, qkv.astype(np.float32), slope.astype(np.float32), segments)
     pairs = zip(*jax.device_get((fused, plain)), strict=True)
     return [float(np.linalg.norm(ours - exact) / np.linalg.norm(exact)) for ours, exact in pairs]
 

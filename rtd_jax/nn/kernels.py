@@ -1,85 +1,73 @@
 """Fused attention, which never holds the [T, T] weights: which kernel suits, and calling it."""
 
-import importlib.util
 from collections.abc import Sequence
+from functools import partial
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
 from rtd_jax.config import HardwareConfig
 from rtd_jax.nn.layers import Compute, Kernel
-from rtd_jax.nn.randomness import Dropout
 from rtd_jax.nn.sight import Sight
 from rtd_jax.specs import NetworkSpec
 
-_HEAD_WIDTHS = (32, 64, 128)
-
 
 def choose_kernel(
-    hardware: HardwareConfig, networks: Sequence[NetworkSpec], length: int
+    hardware: HardwareConfig,
+    networks: Sequence[NetworkSpec],
+    length: int,
+    dropout_setting: str = "model.attention_dropout",
 ) -> tuple[Kernel, str]:
-    """The kernel for training these networks on rows of this length, and the reason for it."""
-    drops = any(spec.attention_dropout for spec in networks)
-    multiple = 128 if hardware.platform == "tpu" else 64
+    """The kernel for these networks on rows of this length, and the reason for it."""
+    on_tpu = hardware.platform == "tpu"
+    multiple, head_widths = (128, (32, 64, 128)) if on_tpu else (2, range(8, 129, 8))
+    unfit = {spec.width // spec.heads for spec in networks}.difference(head_widths)
     obstacles = {
         "a CPU has no fused kernel": hardware.platform == "cpu",
         "hardware.attention is plain": hardware.attention != "fused",
-        "the fused kernels are for bfloat16": hardware.dtype != "bfloat16",
+        "the fused kernel is for bfloat16": hardware.dtype != "bfloat16",
         f"the row length, {length}, is not a multiple of {multiple}": length % multiple != 0,
-        f"the fused kernels need heads of a width among {_HEAD_WIDTHS}": any(
-            spec.width // spec.heads not in _HEAD_WIDTHS for spec in networks
-        ),
-        "the fused kernel has no dropout, and model.attention_dropout is not 0": drops
-        and (hardware.platform == "tpu" or not _has_triton()),
-        "the fused kernels need an NVIDIA GPU of compute capability 8 or more": (
+        f"the fused kernel has no heads of width {max(unfit, default=0)}": unfit,
+        "the fused kernel needs an NVIDIA GPU of compute capability 8 or more": (
             hardware.platform == "gpu" and _is_other_gpu()
         ),
+        # Last, so that its advice is given only where nothing else is in the way.
+        "the fused kernel cannot apply our attention dropout. To train without that, and faster, "
+        f"set {dropout_setting}=0": any(spec.attention_dropout for spec in networks),
     }
     if reason := next((reason for reason, applies in obstacles.items() if applies), None):
         return "plain", reason
-    if hardware.platform == "tpu":
-        return "splash", "it is the fused kernel for TPUs"
-    if _has_triton():
-        return "triton", "it is fused, has dropout, and skips what documents and windows hide"
-    return "cudnn", "it is fused, and this JAX has no Triton backend"
+    return "splash" if on_tpu else "cudnn", "it is fused"
 
 
 def fused_attention(
-    qkv: Array, sight: Sight, dropout: Dropout, rate: float, compute: Compute
+    query: Array, key: Array, value: Array, sight: Sight, compute: Compute
 ) -> Array:
-    """As `plain_attention`, by the kernel that `compute` names."""
-    rate = 0 if dropout.seeds is None else rate
-    if rate and compute.kernel != "triton":
-        raise ValueError(f"the {compute.kernel} kernel has no dropout")
-    if sight.cos is not None:
-        qkv = jnp.concatenate([sight.rotate(qkv[:, :, :2], time_axis=1), qkv[:, :, 2:]], axis=2)
-
-    def attend(qkv: Array, sight: Sight, dropout: Dropout) -> Array:
-        if compute.kernel == "cudnn":
-            (query, key, value), mask = jnp.unstack(qkv, axis=2), sight.visible[:, None]
-            return jax.nn.dot_product_attention(
-                query, key, value, mask=mask, implementation="cudnn"
-            )
-        if compute.kernel == "splash":
-            return _splash(qkv, sight, compute.interpret)
-        from rtd_jax.nn.flash import flash_attention
-
-        return flash_attention(qkv, sight, dropout.seeds, rate, compute.interpret)
-
+    """As `plain_attention` without dropout, by the kernel that `compute` names."""
+    attend = partial(_cudnn if compute.kernel == "cudnn" else _splash, interpret=compute.interpret)
     # The compiler cannot split a kernel among devices, so each is given its own rows.
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.auto_axes:
         rows = PartitionSpec(mesh.auto_axes)
         attend = jax.shard_map(attend, in_specs=rows, out_specs=rows, check_vma=False)
-    return attend(qkv, sight, dropout)
+    return attend(query, key, value, sight)
 
 
-def _splash(qkv: Array, sight: Sight, interpret: bool) -> Array:
+def _cudnn(query: Array, key: Array, value: Array, sight: Sight, interpret: bool) -> Array:
+    return jax.nn.dot_product_attention(
+        query,
+        key,
+        value,
+        mask=sight.visible[:, None],
+        implementation="xla" if interpret else "cudnn",
+    )
+
+
+def _splash(query: Array, key: Array, value: Array, sight: Sight, interpret: bool) -> Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-    _, length, _, heads, width = qkv.shape
+    _, length, heads, width = query.shape
     square = (length, length)
     near = min(sight.reach) < length
     mask = splash.LocalMask(square, sight.reach, offset=0) if near else splash.FullMask(square)
@@ -89,14 +77,9 @@ def _splash(qkv: Array, sight: Sight, interpret: bool) -> Array:
         block_sizes=splash.BlockSizes(*(block,) * 8),
         interpret=interpret,
     )
-    query, key, value = jnp.unstack(qkv.transpose(2, 0, 3, 1, 4))
+    query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))
     segments = splash.SegmentIds(sight.segments, sight.segments)
-    return jax.vmap(kernel)(query * width**-0.5, key, value, segments).transpose(0, 2, 1, 3)
-
-
-def _has_triton() -> bool:
-    """JAX has announced the end of its Triton backend. cuDNN then takes its place."""
-    return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
+    return jax.vmap(kernel)(query * width**-0.5, key, value, segments).swapaxes(1, 2)
 
 
 def _is_other_gpu() -> bool:

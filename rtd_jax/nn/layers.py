@@ -1,5 +1,6 @@
 """Small layers with BERT's conventions, where Flax's defaults differ from them."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,9 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from rtd_jax.config import HardwareConfig
+from rtd_jax.nn.products import bfloat16_matmul
 from rtd_jax.specs import NetworkSpec
 
-Kernel = Literal["plain", "cudnn", "triton", "splash"]
+Kernel = Literal["plain", "cudnn", "splash"]
 
 initializer = nn.initializers.truncated_normal(0.02)
 
@@ -20,45 +22,68 @@ initializer = nn.initializers.truncated_normal(0.02)
 class Compute:
     """How a network is computed. Weights are float32 whatever this says."""
 
-    dtype: Any = jnp.float32
+    dtype: Any = jnp.float32  # of activations
+    product_dtype: Any = jnp.float32  # of the operands of the blocks' and the logits' products
     remat: bool = False
     scan: bool = False
     kernel: Kernel = "plain"  # of attention
-    interpret: bool = False  # runs a Pallas kernel as ordinary operations, to check it on a CPU
+    interpret: bool = False  # runs the kernel as ordinary operations, to check it on a CPU
     logits_at_once: int = 2**22
 
     @classmethod
     def of(cls, hardware: HardwareConfig, kernel: Kernel = "plain") -> "Compute":
-        dtype, on_cpu = jnp.dtype(hardware.dtype or "float32"), hardware.platform in ("cpu", None)
-        logits = cls.logits_at_once if on_cpu else 2**28
-        return cls(dtype, bool(hardware.remat), bool(hardware.scan), kernel, logits_at_once=logits)
+        dtype = jnp.dtype(hardware.dtype or "float32")
+        return cls(
+            jnp.dtype("float32") if hardware.platform == "cpu" else dtype,
+            dtype,
+            bool(hardware.remat),
+            bool(hardware.scan),
+            kernel,
+            logits_at_once=cls.logits_at_once if hardware.platform in ("cpu", None) else 2**28,
+        )
 
 
+@jax.custom_jvp
+@jax.named_scope("gelu")
 def gelu(x: Array) -> Array:
     """The exact GELU, not the tanh form that `jax.nn.gelu` defaults to."""
     wide = x.astype(jnp.float32)
     return (0.5 * wide * (1 + jax.lax.erf(wide * 2**-0.5))).astype(x.dtype)
 
 
+@gelu.defjvp
+@jax.named_scope("gelu")
+def _gelu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """The slope in one piece, from which the compiler makes one pass over the array."""
+    (x,), (tangent,) = primals, tangents
+    wide = x.astype(jnp.float32)
+    below = 0.5 * (1 + jax.lax.erf(wide * 2**-0.5))
+    slope = below + wide * jnp.exp(-0.5 * wide * wide) * (2 * math.pi) ** -0.5
+    return (wide * below).astype(x.dtype), tangent * slope.astype(x.dtype)
+
+
 class Dense(nn.Module):
-    """A linear layer that computes in its input's type."""
+    """A linear layer whose output has its input's type."""
 
     features: int
     use_bias: bool = True
     kernel_init: nn.initializers.Initializer = initializer
+    product_dtype: Any = None  # the input's
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
-        y = x.reshape(-1, x.shape[-1]) @ kernel.astype(x.dtype)
+        narrows = x.dtype == jnp.float32 and self.product_dtype == jnp.bfloat16
+        matmul = bfloat16_matmul if narrows else jnp.matmul
+        y = matmul(x.reshape(-1, x.shape[-1]), kernel.astype(x.dtype))
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
         return y.reshape(*x.shape[:-1], self.features)
 
 
-def dense(spec: NetworkSpec, features: int, name: str) -> Dense:
+def dense(spec: NetworkSpec, features: int, name: str, product_dtype: Any = None) -> Dense:
     draw = nn.initializers.truncated_normal(spec.init_scale)
-    return Dense(features, not spec.modern, draw, name=name)
+    return Dense(features, not spec.modern, draw, product_dtype, name=name)
 
 
 def norm(spec: NetworkSpec, dtype: Any, name: str) -> nn.LayerNorm:

@@ -22,12 +22,11 @@ class Sight:
     cos: Array | None = None  # [B, T, D / H / 2], for rotary positions
     sin: Array | None = None
 
-    def rotate(self, x: Array, time_axis: int) -> Array:
-        """Turns channel j of a head together with channel j + half, if positions are rotary."""
+    def rotate(self, x: Array) -> Array:
+        """Turns channels j and j + half of [B, T, H, D / H], if positions are rotary."""
         if self.cos is None or self.sin is None:
             return x
-        others = [axis for axis in range(1, x.ndim - 1) if axis != time_axis]
-        cos, sin = jnp.expand_dims(self.cos, others), jnp.expand_dims(self.sin, others)
+        cos, sin = self.cos[:, :, None], self.sin[:, :, None]
         low, high = jnp.split(x, 2, axis=-1)
         return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1).astype(x.dtype)
 

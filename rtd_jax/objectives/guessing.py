@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from rtd_jax.nn.heads import Guesses
+from rtd_jax.nn.products import product
 from rtd_jax.nn.randomness import split
 from rtd_jax.objectives.corruption import sample_replacements
 from rtd_jax.objectives.losses import masked_sum
@@ -111,9 +112,12 @@ def _chunk(slots: _Slots, table: Array, bias: Array, temperature: Array | None) 
     slope = (weights * (1 / total[..., None]) - is_original) * slots.used[..., None]
     slope = slope.reshape(-1, len(table)).astype(table.dtype)
     states = slots.states.reshape(len(slope), -1)
-    by_table = jnp.einsum("kv,ke->ve", slope, states, preferred_element_type=jnp.float32)
-    by_state = (slope @ table).reshape(slots.states.shape)
-    return (verdicts, by_state), (by_table, slope.sum(0, dtype=jnp.float32))
+    by_table = product("kv,ke->ve", slope, states, table.dtype)
+    by_state = product("kv,ve->ke", slope, table, table.dtype).astype(table.dtype)
+    return (verdicts, by_state.reshape(slots.states.shape)), (
+        by_table,
+        slope.sum(0, dtype=jnp.float32),
+    )
 
 
 def _in_chunks(chunks: int, skips: bool, function: Callable[[_Slots], Any], slots: _Slots) -> Any:

@@ -98,7 +98,8 @@ class Pretext(ABC):
     ) -> tuple[Array, Verdicts]:
         """The summed loss of guesses at the selected positions, and the verdict on each."""
         usual = math.ceil(self.config.selection_rate * masked.tokens.shape[1])
-        limit = self.model.compute.logits_at_once
+        limit, dtype = self.model.compute.logits_at_once, self.model.compute.product_dtype
+        guesses = Guesses(guesses.states.astype(dtype), guesses.table.astype(dtype), guesses.bias)
         return judge(
             guesses, originals, masked.used, sampling, logits_at_once=limit, usual_slots=usual
         )

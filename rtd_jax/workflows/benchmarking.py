@@ -45,15 +45,15 @@ class Stopwatch:
         with self.trainer.explaining_memory():
             self._state = jax.block_until_ready(self.trainer.init(recipe.seed))
             began = time.perf_counter()
-            jax.block_until_ready(self._dispatch())
+            jax.block_until_ready(self.dispatch())
             self._first_call = time.perf_counter() - began
 
     def measure(self, calls: int) -> Result:
         """The median of so many calls, each dispatched before the last is read, as in training."""
         trainer, train = self.trainer, self.recipe.train
-        running, times = self._dispatch(), []
+        running, times = self.dispatch(), []
         for _ in range(calls + 1):
-            queued = self._dispatch()
+            queued = self.dispatch()
             trainer.read(running)
             times.append(time.perf_counter())
             running = queued
@@ -61,7 +61,7 @@ class Stopwatch:
         call = statistics.median(end - begin for begin, end in pairwise(times))
         seconds, compute = call / trainer.steps_per_call, trainer.objective.model.compute
         flops = train.batch_size * ceilings.flops_per_row(self.recipe, self.pair) / seconds
-        peak = ceilings.peak_rate(compute.dtype)
+        peak = ceilings.peak_rate(jax.devices()[0].device_kind, compute.product_dtype)
         return {
             "tokens_per_second": train.batch_size * train.sequence_length / seconds,
             "step_seconds": seconds,
@@ -72,14 +72,15 @@ class Stopwatch:
             "share_of_peak": peak and flops / (peak * trainer.layout.devices),
             "device": jax.devices()[0].device_kind,
             "devices": trainer.layout.devices,
-            "dtype": compute.dtype.name,
+            "dtype": compute.product_dtype.name,
             "attention": compute.kernel,
             "sequence_length": train.sequence_length,
             "microbatch_size": trainer.microbatch_size,
             "steps_per_call": trainer.steps_per_call,
         }
 
-    def _dispatch(self) -> Any:
+    def dispatch(self) -> Any:
+        """Queues one call, and gives its report."""
         trainer, recipe = self.trainer, self.recipe
         own = trainer.layout.own_rows(trainer.rows)
         shape = (trainer.steps_per_call, own.stop - own.start, recipe.train.sequence_length)

@@ -1,8 +1,10 @@
 """What a step's speed is held against: its arithmetic, and the rates that the devices can reach."""
 
+import re
 import resource
 import sys
 import time
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,15 +20,20 @@ _PEAKS = {
     "H200 NVL": 835,
     "H100": 989,
     "H200": 989,
+    "GH200": 989,
     "A100": 312,
     "L40S": 362,
     "L40": 181,
     "L4": 121,
     "TPU v3": 61.5,  # a device is one of a chip's two cores
+    "TPU v4 lite": 137,
     "TPU v4": 275,
     "TPU v5 lite": 197,
+    "TPU v5e": 197,
     "TPU v5": 459,
+    "TPU v5p": 459,
     "TPU v6 lite": 918,
+    "TPU v6e": 918,
 }
 
 
@@ -61,10 +68,9 @@ def flops_per_row(recipe: PretrainConfig, pair: PairSpec) -> float:
     return 2 * (generator + (0 if pair.kind == "alone" else 3 * discriminator))
 
 
-def peak_rate(dtype: Any) -> float | None:
+def peak_rate(device_kind: str, dtype: Any) -> float | None:
     """The published rate of one device, for bfloat16 on a chip that we know."""
-    kind = jax.devices()[0].device_kind
-    rates = [rate * 1e12 for name, rate in _PEAKS.items() if name in kind]
+    rates = [rate * 1e12 for name, rate in _PEAKS.items() if re.search(rf"\b{name}\b", device_kind)]
     return rates[0] if rates and dtype == jnp.bfloat16 else None
 
 
@@ -72,7 +78,8 @@ def matmul_rate(dtype: Any) -> float:
     """The best rate of one device on one large product."""
     size = 2048 if jax.default_backend() == "cpu" else 8192
     matrix = jax.random.normal(jax.random.key(0), (size, size), dtype)
-    multiply, times = jax.jit(jnp.matmul), []
+    wide = jnp.float32 if jax.default_backend() == "cpu" else None  # the result, as in the step
+    multiply, times = jax.jit(partial(jnp.matmul, preferred_element_type=wide)), []
     for _ in range(8):
         began = time.perf_counter()
         multiply(matrix, matrix).block_until_ready()

@@ -111,7 +111,8 @@ class _Tuner:
     ) -> "_Tuner":
         task, train = data.task, config.train
         spec = replace(source.network.spec, head=task.head, labels=task.labels)
-        spec = replace(spec, dropout=train.dropout, attention_dropout=train.dropout)
+        rate = train.dropout if train.attention_dropout is None else train.attention_dropout
+        spec = replace(spec, dropout=train.dropout, attention_dropout=rate)
         batches = TaskBatches(data.training, train.batch_size, spec.max_positions)
         at_once = (
             config.hardware.steps_per_call or 1
@@ -122,10 +123,11 @@ class _Tuner:
         each = -(-batches.rows // layout.devices)
         microbatches = -(-each // (config.hardware.microbatch_size or each))
         size = -(-each // microbatches)
+        compute = compute_for(
+            config.hardware, [spec], batches.row_length, "train.attention_dropout"
+        )
         trainer = Trainer(
-            TaskObjective(
-                TaskModel(spec, compute_for(config.hardware, [spec], batches.row_length))
-            ),
+            TaskObjective(TaskModel(spec, compute)),
             config.optimizer,
             layout,
             steps=train.epochs * batches.steps_per_epoch,

@@ -1,17 +1,20 @@
 """Runs a network over any number of pieces, without dropout, on this host's devices."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rtd_jax.batch import Batch, Params
+from rtd_jax.config import Dtype, HardwareConfig
 from rtd_jax.data.pieces import Piece, lay_out, pack
 from rtd_jax.nn.layers import Compute
 from rtd_jax.nn.networks import build
 from rtd_jax.specs import NetworkSpec
+from rtd_jax.workflows.hardware import compute_for
 
 _SHORTEST_ROW = 64
 # Tokens that one device takes at once. A CPU is fastest while they fit its cache.
@@ -25,8 +28,8 @@ class Forward:
     few, and the devices' memory does not grow with the number of pieces.
     """
 
-    def __init__(self, spec: NetworkSpec, params: Params, compute: Compute = Compute()) -> None:  # noqa: B008
-        self._spec, self._compute = spec, compute
+    def __init__(self, spec: NetworkSpec, params: Params, dtype: Dtype = "float32") -> None:
+        self._spec, self._dtype = spec, dtype
         self._mesh = Mesh(np.array(jax.local_devices()), ("rows",))
         self._params = jax.device_put(params, NamedSharding(self._mesh, PartitionSpec()))
 
@@ -39,11 +42,14 @@ class Forward:
         length = min(_power_of_two(max(*lengths, _SHORTEST_ROW)), self._spec.max_positions)
         rows = pack(lengths, length)
         height = self._height(len(rows), length)
+        compute = _compute(self._spec, self._dtype, length)
         for first in range(0, len(rows), height):
             some = rows[first : first + height]
             batch = lay_out([[pieces[index] for index in row] for row in some], (height, length))
             placed = jax.device_put(batch, NamedSharding(self._mesh, PartitionSpec("rows")))
-            outputs = _apply(self._spec, self._compute, self._params, placed._replace(targets=None))
+            outputs = _apply(
+                self._spec, compute, self._mesh, self._params, placed._replace(targets=None)
+            )
             for row, output in zip(some, np.asarray(outputs, np.float32), strict=False):
                 start = 0
                 for index in row:
@@ -61,7 +67,18 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _apply(spec: NetworkSpec, compute: Compute, params: Params, batch: Batch) -> jax.Array:
-    network = build(spec, compute).bind({"params": params})
-    return network(batch.tokens, batch.segments, batch.types)
+@cache
+def _compute(spec: NetworkSpec, dtype: Dtype, length: int) -> Compute:
+    if dtype == "float32":  # which no fused kernel has
+        return Compute()
+    hardware = HardwareConfig(jax.default_backend(), dtype, attention="fused")  # type: ignore[arg-type]
+    return compute_for(hardware, [replace(spec, attention_dropout=0)], length)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _apply(
+    spec: NetworkSpec, compute: Compute, mesh: Mesh, params: Params, batch: Batch
+) -> jax.Array:
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # for a fused kernel to find
+        network = build(spec, compute).bind({"params": params})
+        return network(batch.tokens, batch.segments, batch.types)

@@ -22,7 +22,10 @@ log = logging.getLogger(__name__)
 
 Config = TypeVar("Config", bound=RunConfig)
 
-_INSTALL = {"gpu": 'pip install "jax[cuda13]"', "tpu": 'pip install "jax[tpu]"'}
+_INSTALL = {
+    "gpu": 'pip install "jax[cuda13]" (or "jax[cuda12]", for a V100 or a driver before 580).',
+    "tpu": 'pip install "jax[tpu]"',
+}
 
 
 def find_platform(wanted: str | None) -> Any:
@@ -71,9 +74,14 @@ def device_memory() -> int:
     return 2 ** int(math.log2(stats.get("bytes_limit", 2**33)))
 
 
-def compute_for(hardware: HardwareConfig, networks: Sequence[NetworkSpec], length: int) -> Compute:
+def compute_for(
+    hardware: HardwareConfig,
+    networks: Sequence[NetworkSpec],
+    length: int,
+    dropout_setting: str = "model.attention_dropout",
+) -> Compute:
     """How to compute these networks, given settled settings. It says which kernel attends."""
-    kernel, reason = choose_kernel(hardware, networks, length)
+    kernel, reason = choose_kernel(hardware, networks, length, dropout_setting)
     if kernel != "plain":
         fault = kernel_fault(networks[0], Compute.of(hardware, kernel), length)
         if not hosts.on_all(fault is None):

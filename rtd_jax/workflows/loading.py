@@ -1,12 +1,13 @@
 """What a MODEL argument names: a workdir, a Hugging Face folder or a hub name."""
 
 import os
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, get_args
 
 from rtd_jax import hub
+from rtd_jax.config import Dtype
 from rtd_jax.data.tokenizer import Tokenizer
-from rtd_jax.errors import UserError
+from rtd_jax.errors import UserError, suggest
 from rtd_jax.hub import Network
 from rtd_jax.nn.pair import discriminator_params, generator_params
 from rtd_jax.storage import Folder, Location
@@ -33,6 +34,7 @@ class Stored:
     network: Network  # the discriminator, or whatever else the model is
     generator: Network | None = None  # only a pre-training workdir has both
     run: StoredRun | None = None  # None for a Hugging Face model
+    dtype: Dtype = "float32"  # in which it scores, embeds and predicts
 
     @property
     def electric_rate(self) -> float | None:
@@ -45,10 +47,12 @@ class Stored:
         return objective["selection_rate"] if objective.get("name") == "electric" else None
 
 
-def load_model(location: Location) -> Stored:
+def load_model(location: Location, dtype: Dtype = "float32") -> Stored:
+    if dtype not in get_args(Dtype):
+        raise UserError(f"dtype cannot be {dtype!r}. {suggest(str(dtype), get_args(Dtype))}")
     name, folder = os.fspath(location), Folder(location)
     if is_workdir(folder):
-        return _load_workdir(folder)
+        return replace(_load_workdir(folder), dtype=dtype)
     path = folder.pull_all() if folder.remote else hub.fetch(name)
     network = hub.read_network(path)
     tokenizer = Tokenizer.load(path, name)
@@ -57,7 +61,7 @@ def load_model(location: Location) -> Stored:
             f"The tokenizer of {name} has {tokenizer.vocabulary.size} tokens, but its model has "
             f"embeddings for only {network.spec.vocab_size}. They do not belong together."
         )
-    return Stored(name, tokenizer, network)
+    return Stored(name, tokenizer, network, dtype=dtype)
 
 
 def _load_workdir(folder: Folder) -> Stored:

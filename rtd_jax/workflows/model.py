@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from rtd_jax.batch import Array, Params
+from rtd_jax.config import Dtype
 from rtd_jax.nn.networks import build
 from rtd_jax.storage import Location
 from rtd_jax.workflows import exporting, predicting, scoring, tracing
@@ -16,15 +17,18 @@ from rtd_jax.workflows.loading import Stored, load_model
 Result = dict[str, Any]
 
 
-def load(location: Location) -> "Model":
+def load(location: Location, *, dtype: Dtype = "float32") -> "Model":
     """Opens a workdir at its newest sound checkpoint, a Hugging Face folder, or a hub name.
+
+    `score`, `embed` and `predict` compute in `dtype`. On a GPU or TPU, "bfloat16" is less exact
+    and has fused attention.
 
     >>> import rtd_jax
     >>> model = rtd_jax.load(workdir)
     >>> sorted(model.params)
     ['embeddings', 'encoder', 'head']
     """
-    return Model(load_model(location))
+    return Model(load_model(location, dtype))
 
 
 class Model:

@@ -31,7 +31,7 @@ def predict(stored: Stored, inputs: Sequence[Input]) -> list[Prediction]:
     examples = [_example(task, each, number) for number, each in enumerate(inputs, 1)]
     cases = task.encode(examples)
     report_truncation(cases, task.spec.sequence_length)
-    forward = Forward(stored.network.spec, stored.network.params)
+    forward = Forward(stored.network.spec, stored.network.params, stored.dtype)
     return decode_cases(task, cases, run_cases(forward, cases))
 
 

@@ -61,7 +61,7 @@ def score(stored: Stored, texts: Iterable[str]) -> Iterator[Score]:
             f"{stored.name} cannot score text: it has no head that detects replaced tokens. Use "
             "an RTD discriminator, or train one from this model with: rtd pretrain --init"
         )
-    forward = Forward(spec, stored.network.params)
+    forward = Forward(spec, stored.network.params, stored.dtype)
     for some in _chunks(map(_checked, texts), _TEXTS_AT_ONCE):
         encoded = tokenizer.encode_with_offsets(some)
         parts: list[list[np.ndarray]] = [[] for _ in some]
@@ -88,7 +88,7 @@ def embed(stored: Stored, texts: Sequence[str]) -> np.ndarray:
     """[N, D]: the mean last hidden state of each text, its class token and separator included."""
     spec, params = stored.network.spec, stored.network.params
     body = {name: params[name] for name in ("embeddings", "encoder")}
-    forward = Forward(replace(spec, head="none"), body)
+    forward = Forward(replace(spec, head="none"), body, stored.dtype)
     means = np.zeros((len(texts), spec.width), np.float32)
     for first in range(0, len(texts), _TEXTS_AT_ONCE):
         ids = stored.tokenizer.encode([_checked(t) for t in texts[first : first + _TEXTS_AT_ONCE]])
