@@ -84,7 +84,12 @@ def main() -> None:
             config, data=corpus, workdir=workdir, init_generator=arguments.init_generator
         )
         scores = probe.fine_tune(
-            workdir, arguments.data, Path(scratch), recipe.seed, arguments.screen
+            workdir,
+            arguments.data,
+            Path(scratch),
+            recipe.seed,
+            arguments.screen,
+            recipe.hardware.dtype,
         )
         scores["mean"] = statistics.fmean(scores.values())
         scores |= {name: figures[name] for name in ("generator_loss", "random_swap_auc")}

@@ -1,25 +1,24 @@
-"""Checks bfloat16 against float32, and each fused kernel against plain attention, for `gpu.py`.
+"""Checks bfloat16 against float32, and cuDNN against plain attention, for `gpu.py`.
 
 An error is |ours - reference| / |reference|, over a whole array or a whole gradient.
 """
 
 import json
 import sys
-import traceback
-from dataclasses import replace
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import rtd_jax
+from rtd_jax.config import HardwareConfig
 from rtd_jax.nn.kernel_check import TOLERANCE, kernel_errors
 from rtd_jax.nn.layers import Compute
 from rtd_jax.objectives.losses import binary_cross_entropy, cross_entropy
-from rtd_jax.workflows.hardware import device_memory
+from rtd_jax.workflows.hardware import find_platform
 
-ON_GPU = jax.default_backend() == "gpu"
+PLATFORM = find_platform(json.loads(sys.argv[1])["platform"])
+ON_GPU = PLATFORM == "gpu"
 ROWS, LENGTH = (4, 512) if ON_GPU else (2, 128)
 RANDOM = np.random.default_rng(0)
 SEGMENTS = 1 + np.cumsum(RANDOM.random((ROWS, LENGTH)) < 3 / LENGTH, axis=1, dtype=np.int32)
@@ -47,7 +46,7 @@ def precision(architecture: str) -> dict:
     variables = jax.jit(model.init)(jax.random.key(0), tokens)
 
     def losses(dtype: str, variables: dict, tokens: jax.Array, segments: jax.Array) -> tuple:
-        bound = model.clone(compute=Compute(jnp.dtype(dtype))).bind(variables)
+        bound = model.clone(compute=Compute.of(HardwareConfig(PLATFORM, dtype))).bind(variables)
         inputs = (tokens, segments, None, jax.random.key(1))
         each = cross_entropy(bound.generator(*inputs), targets)
         each += binary_cross_entropy(bound.discriminator(*inputs), targets < 150)
@@ -60,22 +59,22 @@ def precision(architecture: str) -> dict:
     return verdict(f"bfloat16, {architecture}", *map(error, low, full))
 
 
-def kernel(name: str, rate: float, local: bool) -> dict:
+def kernel(local: bool) -> dict:
     spec = rtd_jax.Discriminator.from_config(rtd_jax.get_config("modern_small"), 8).spec
-    compute = Compute(kernel=name, interpret=not ON_GPU)
-    errors = kernel_errors(replace(spec, attention_dropout=rate), compute, LENGTH, local=local)
-    return verdict(f"{name}, {'local' if local else 'global'}, dropout {rate}", *errors)
+    compute = Compute(kernel="cudnn", interpret=not ON_GPU)
+    errors = kernel_errors(spec, compute, LENGTH, local=local)
+    return verdict(f"cuDNN, packed rows{', local windows' if local else ''}", *errors)
 
 
 if __name__ == "__main__":
-    cases = [("cudnn", 0, False), ("cudnn", 0, True), ("triton", 0.1, False)] if ON_GPU else []
-    checks = [partial(kernel, *case) for case in [*cases, ("triton", 0 if ON_GPU else 0.1, True)]]
-    checks += [partial(precision, name) for name in json.loads(sys.argv[1])["architectures"]]
-    device = jax.devices()[0]
-    found = {"device": device.device_kind, "platform": device.platform, "memory": device_memory()}
-    print(json.dumps(found | {"jax": jax.__version__, "checks_planned": len(checks)}), flush=True)
-    for check in checks:
-        try:
-            print(json.dumps(check()), flush=True)
-        except Exception:  # it counts as not run, and must not hide the others
-            traceback.print_exc()
+    passed = True
+    for check, case in [
+        (kernel, False),
+        (kernel, True),
+        (precision, "classic"),
+        (precision, "modern"),
+    ]:
+        result = check(case)
+        print(json.dumps(result), flush=True)
+        passed &= result["passed"]
+    sys.exit(not passed)

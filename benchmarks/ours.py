@@ -10,9 +10,12 @@ from rtd_jax.recipes import freeze
 if __name__ == "__main__":
     process.set_up()
     process.keep_step_memory()
+    import jax
+
     from rtd_jax.workflows.benchmarking import Stopwatch
 
     stopwatch = Stopwatch(freeze(json.loads(sys.argv[1]), PretrainConfig))
+    version = {"version": f"jax {jax.__version__}"}
     print(json.dumps(stopwatch.measure(1)), flush=True)
     for line in sys.stdin:
-        print(json.dumps(stopwatch.measure(int(line))), flush=True)
+        print(json.dumps(stopwatch.measure(int(line)) | version), flush=True)

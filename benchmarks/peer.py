@@ -1,8 +1,8 @@
 """The peer: RTD pre-training in PyTorch and transformers, as fast as stock parts allow.
 
 The networks share their embeddings, logits are computed at the selected positions only, and the
-update is clipped, fused AdamW (with PyTorch's Muon, if the recipe has Muon). On a GPU it runs under
-bfloat16 autocast. It is a contender for `race.py`, which describes the recipe in its argument.
+update is clipped, fused AdamW (with PyTorch's Muon, if the recipe has Muon). Where we compute in
+bfloat16, it runs under autocast. `race.py` and `gpu.py` describe the recipe in its argument.
 """
 
 import json
@@ -135,7 +135,7 @@ class Training:
         size = task["pair"]["generator"]["vocab_size"]
         tokens = torch.randint(FIRST_WORD, size, task["shape"], pin_memory=self.on_gpu)
         for part in tokens.to(self.device, non_blocking=True).chunk(task["microbatches"]):
-            with torch.autocast(self.device, torch.bfloat16, enabled=self.on_gpu):
+            with torch.autocast(self.device, torch.bfloat16, enabled=task["autocast"]):
                 loss = self.forward(part)
             (loss / task["microbatches"]).backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
@@ -143,10 +143,10 @@ class Training:
             optimizer.step()
             optimizer.zero_grad()
 
-    def measure(self, steps: int) -> dict[str, float]:
+    def measure(self, steps: int) -> dict:
         """On a GPU the host runs ahead, and events in the stream tell the time."""
         if self.on_gpu:
-            self.step()  # takes back the memory that the last turn gave up
+            self.step()  # so that the queue is full when the clock starts
         marks = [self._mark()]
         for _ in range(steps):
             self.step()
@@ -155,12 +155,16 @@ class Training:
             torch.cuda.synchronize()
             durations = [begin.elapsed_time(end) / 1e3 for begin, end in pairwise(marks)]
             memory = torch.cuda.max_memory_allocated()
-            torch.cuda.empty_cache()  # other contenders share the device
         else:
             durations = [end - begin for begin, end in pairwise(marks)]
             memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             memory *= 1 if sys.platform == "darwin" else 2**10
-        return {"step_seconds": statistics.median(durations), "peak_memory_mb": memory / 2**20}
+        return {
+            "step_seconds": statistics.median(durations),
+            "peak_memory_mb": memory / 2**20,
+            "device": torch.cuda.get_device_name() if self.on_gpu else "cpu",
+            "version": f"torch {torch.__version__}, transformers {transformers.__version__}",
+        }
 
     def _mark(self) -> float | torch.cuda.Event:
         if not self.on_gpu:

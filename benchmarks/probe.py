@@ -17,7 +17,9 @@ TASKS = {
 SENTENCES = 500
 
 
-def fine_tune(model: Path, data: Path, scratch: Path, seed: int, screen: bool) -> dict[str, float]:
+def fine_tune(
+    model: Path, data: Path, scratch: Path, seed: int, screen: bool, dtype: str
+) -> dict[str, float]:
     scores = {}
     for name, (train, validation) in files(data, scratch, screen).items():
         task, score, epochs, rate = TASKS[name]
@@ -27,7 +29,7 @@ def fine_tune(model: Path, data: Path, scratch: Path, seed: int, screen: bool) -
             "optimizer.learning_rate": rate,
             "optimizer.layer_decay": 1,
             "data.swap_pairs": False,
-            "hardware.dtype": "float32",
+            "hardware.dtype": dtype,
         }
         result = rtd_jax.finetune(
             model,

@@ -5,7 +5,8 @@
 Each contender is a process that compiles, and then times a few steps whenever it is its turn. The
 peer enters three times: eager, eager with accumulated gradients, and compiled. The ratio is against
 the fastest. A last line shows the eager peer with the allocator settings that `rtd` makes for
-itself. Run nothing else meanwhile.
+itself. With `--set hardware.dtype=bfloat16`, the peer runs under autocast. Run nothing else
+meanwhile.
 """
 
 import argparse
@@ -27,7 +28,8 @@ from rtd_jax.specs import pair_spec
 
 OURS = "rtd_jax"
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
-CPU_SETTINGS = ["train.batch_size=16", "train.sequence_length=128", "hardware.platform=cpu"]
+CPU_SETTINGS = ["train.batch_size=16", "train.sequence_length=128"]
+CPU_SETTINGS += ["hardware.platform=cpu", "hardware.dtype=float32"]
 
 
 def recipe_of(name: str, assignments: Iterable[str]) -> PretrainConfig:
@@ -39,8 +41,7 @@ def start(
     script: str, argument: dict, python: str = sys.executable, **environment: str
 ) -> subprocess.Popen:
     path = os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")]))
-    variables = os.environ | {"PYTHONPATH": path, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    variables |= environment
+    variables = os.environ | {"PYTHONPATH": path} | environment
     command, pipe = [python, str(HERE / script), json.dumps(argument)], subprocess.PIPE
     return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=variables)
 
@@ -62,6 +63,7 @@ def start_peer(
         "optimizer": recipe.optimizer.name,
         "shape": [recipe.train.batch_size, recipe.train.sequence_length],
         "device": "cuda" if recipe.hardware.platform == "gpu" else "cpu",
+        "autocast": recipe.hardware.dtype != "float32",
         "microbatches": microbatches,
         "compile": compiled,
     }
@@ -73,7 +75,13 @@ def answer(process: subprocess.Popen) -> dict:
     for line in process.stdout:
         if line.startswith("{"):
             return json.loads(line)
-    sys.exit(f"{process.args[1]} ended with status {process.wait()}; its error is above.")
+    raise ChildProcessError(f"{process.args[1]} ended with status {process.wait()}; see above.")
+
+
+def turn(process: subprocess.Popen, steps: int) -> dict:
+    """Has a ready contender time so many steps."""
+    print(steps, file=process.stdin, flush=True)
+    return answer(process)
 
 
 def race(contenders: dict[str, subprocess.Popen], steps: int, rounds: int) -> dict[str, dict]:
@@ -81,8 +89,7 @@ def race(contenders: dict[str, subprocess.Popen], steps: int, rounds: int) -> di
     results: dict[str, list[dict]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, process in contenders.items():
-            print(steps, file=process.stdin, flush=True)
-            results[name].append(answer(process))
+            results[name].append(turn(process, steps))
     for process in contenders.values():
         process.communicate()
 

@@ -2,9 +2,9 @@
 
 import json
 import runpy
-import subprocess
 from dataclasses import asdict
 
+import jax.numpy as jnp
 import pytest
 import torch
 from runs import TESTS, finish, started
@@ -77,21 +77,25 @@ def test_the_count_of_operations_is_pytorchs(changes):
     )
 
 
-def test_the_gpu_script_runs_scaled_down_on_a_cpu(tmp_path):
-    command = [BENCHMARKS / "gpu.py", "--cpu", "--recipes=modern_base", f"--out={tmp_path}/out"]
-    with started(command, tmp_path / "log") as process:
-        assert "| modern_base | plain |" in finish(process)
-    result = json.loads((tmp_path / "out").read_text())
-    assert [0 < each["gradient_error"] < 0.03 for each in result["checks"]] == [True, True]
-    assert result["speeds"]["modern_base"]["peer"]["ratio"] > 0
+@pytest.mark.parametrize(
+    ("kind", "teraflops"),
+    [
+        *[("TPU v5e", 197), ("TPU v5 lite", 197), ("TPU v5p", 459), ("TPU v5", 459)],
+        *[("NVIDIA H100 80GB HBM3", 989), ("NVIDIA H100 PCIe", 756), ("NVIDIA L40S", 362)],
+        *[("NVIDIA L4", 121), ("NVIDIA RTX A1000", None), ("cpu", None)],
+    ],
+)
+def test_a_chip_has_its_published_peak_under_each_of_its_names(kind, teraflops):
+    assert ceilings.peak_rate(kind, jnp.bfloat16) == (teraflops and teraflops * 1e12)
 
 
-def test_the_gpu_script_keeps_what_came_in_time_and_ends_a_process_that_hangs(monkeypatch):
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    answers = runpy.run_path(str(BENCHMARKS / "gpu.py"))["answers"]
-    hanging = "echo noise; echo '{\"first\": 1}'; echo >&2; exec sleep 600"
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(["sh", "-c", hanging], **pipes) as process:
-        process.stderr.readline()
-        assert answers("It", process, 2, patience=0) == [{"first": 1}]
-    assert process.returncode == -9
+def test_the_gpu_script_goes_on_after_a_part_fails_and_joins_parts_that_ran_apart(tmp_path):
+    script = [BENCHMARKS / "gpu.py", "--cpu", f"--out={tmp_path}/out"]
+    with started([*script, "no_such_recipe:ours", "small:ours"], tmp_path / "first") as process:
+        assert process.wait(240) == 1
+    assert "no_such_recipe" in (tmp_path / "first").read_text()
+    with started([*script, "small:peer", "numerics"], tmp_path / "second") as process:
+        shown = finish(process)
+    ours, peer, *checks = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    assert f"| {peer['step_seconds'] / ours['step_seconds']:.2f} |" in shown
+    assert [0 < each["gradient_error"] < 0.03 for each in checks] == [True] * 4
