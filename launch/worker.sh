@@ -6,7 +6,7 @@ usage() {
   cat <<'END'
 Usage: launch/worker.sh COMMAND
 
-  install tpu|cuda|cpu   install Python and this checkout into .venv
+  install EXTRA          install Python and this checkout into .venv: tpu, cuda, cuda12 or cpu
   start ARGUMENT...      start `rtd ARGUMENT...`, which outlives this login
   status                 print idle, running, stopped, lost or "exit STATUS"
   runs ARGUMENT...       print yes if the last start had these arguments, or else no
@@ -31,9 +31,9 @@ fail() {
 install() {
   local package uv
   case ${1:-} in
-    tpu | cuda) package="${checkout}[$1]" ;;
+    tpu | cuda | cuda12) package="${checkout}[$1]" ;;
     cpu) package=$checkout ;;
-    *) fail "install takes tpu, cuda or cpu." ;;
+    *) fail "install takes tpu, cuda, cuda12 or cpu." ;;
   esac
   if [[ -n ${RTD_VENV:-} ]]; then
     require_rtd
