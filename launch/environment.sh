@@ -18,6 +18,15 @@ find_python() {
   return 2
 }
 
+# On Linux, pip would bring PyTorch's CUDA build, some 5 GB. uv knows where its makers keep the CPU's.
+install_cpu_torch() {
+  local torch
+  torch=$(grep -o 'torch==[0-9.]*' "$checkout/pyproject.toml")
+  "$venv/bin/python" -m pip install --quiet uv &&
+    "$venv/bin/uv" pip install --quiet --python "$venv" --torch-backend cpu --no-deps "$torch" ||
+    echo "PyTorch's own index is out of reach, so pip chooses the build." >&2
+}
+
 # use_environment [EXTRA]: installs on first use, and again when pyproject.toml has changed.
 use_environment() {
   local extra=${1:-} python
@@ -28,6 +37,7 @@ use_environment() {
   fi
   if ! cmp -s "$checkout/pyproject.toml" "$stamp"; then
     echo "Installing into $venv. This takes a minute or two, once." >&2
+    [[ $extra != dev ]] || install_cpu_torch >&2
     "$venv/bin/python" -m pip install --quiet --no-compile \
       --editable "$checkout${extra:+[$extra]}" >&2 || return
     cp "$checkout/pyproject.toml" "$stamp"
