@@ -1,12 +1,20 @@
 """How to compute on a CPU."""
 
+from pathlib import Path
+
 from ml_collections import ConfigDict
+
+
+def _has_bfloat16() -> bool:
+    about = Path("/proc/cpuinfo")
+    return about.exists() and "avx512_bf16" in about.read_text(encoding="utf-8").split()
 
 
 def get_profile(length: int, width: int, layers: int, memory: int = 0) -> ConfigDict:
     return ConfigDict(
         {
-            "dtype": "float32",
+            # Only products gain from bfloat16, and a narrow network spends little time in them.
+            "dtype": "bfloat16" if width >= 128 and _has_bfloat16() else "float32",
             # A layer's activations then stay near the cache: 4 rows of 128 for `small`.
             "microbatch_size": max(1, 2**17 // (length * width)),
             "steps_per_call": 1,

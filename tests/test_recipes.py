@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import jax
 import pytest
 from small_steps import VOCABULARY, make_objective, recipe
@@ -147,6 +149,22 @@ def test_a_profile_fills_in_only_what_the_user_left_open():
     for platform in ("gpu", "tpu"):
         assert with_profile(HardwareConfig(), platform, **sizes).dtype == "bfloat16"
         assert with_profile(HardwareConfig(dtype="float32"), platform, **sizes).dtype == "float32"
+
+
+@pytest.mark.parametrize(
+    ("flags", "width", "dtype"),
+    [
+        ("avx512f avx512_bf16 amx_bf16", 128, "bfloat16"),
+        ("avx512f avx512_bf16", 32, "float32"),
+        ("avx512f avx512_vnni", 768, "float32"),
+    ],
+)
+def test_the_cpu_profile_takes_bfloat16_where_it_pays(flags, width, dtype, monkeypatch):
+    monkeypatch.setattr(Path, "exists", lambda path: True)
+    monkeypatch.setattr(
+        Path, "read_text", lambda path, encoding: f"flags\t: fpu {flags}\nbugs\t:\n"
+    )
+    assert with_profile(HardwareConfig(), "cpu", length=64, width=width, layers=3).dtype == dtype
 
 
 def test_our_modern_models_pool_by_the_mean_as_the_released_modernbert_does():
