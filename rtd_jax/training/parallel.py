@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from rtd_jax.training.step import Feed, State
 
 AXIS = "devices"
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # XLA's own choice leaves half of AVX-512 idle
 
 
 def device_mesh(devices: Sequence[Any] | None = None) -> Mesh:
@@ -94,12 +95,13 @@ class Layout:
             in_shardings=(layout, self.by_rows),
             out_shardings=(layout, self.whole),
             donate_argnums=0,
+            compiler_options=_CPU_OPTIONS if jax.default_backend() == "cpu" else None,
         )
 
     def compile_step(self, step: Callable[..., Any], state: State) -> Callable[[State, Feed], Any]:
         """The step, as a function of the placed state and this host's rows."""
-        # Across hosts `jax.pmap` itself would copy the whole state on every call.
-        if self.mode != "pmap" or jax.process_count() > 1:
+        # `jax.pmap` takes no compiler options, and across hosts it copies the state on every call.
+        if self.mode != "pmap" or self.devices == 1 or jax.process_count() > 1:
             jitted = self.jit_step(step, state)
             return lambda state, feed: jitted(state, self.place_rows(feed))
         pmapped = jax.pmap(
