@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -19,6 +20,7 @@ os.environ.update(
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2",
 )
 os.environ.pop("RTD_COORDINATOR", None)
+gc.set_threshold(200_000)  # as the command line does, to trace faster
 
 import hypothesis
 import object_store  # noqa: F401 (registers standin://)

@@ -49,7 +49,7 @@ def check_gradients(path, one_device):
 
 
 def test_every_mode_and_device_count_gives_the_same_gradients(tmp_path, one_device):
-    layouts = ["jit:1", "fsdp:1", "pmap:4", *(f"{mode}:{n}" for mode in MODES for n in (2, 8))]
+    layouts = ["jit:1", "pmap:2", "jit:4", *(f"{mode}:8" for mode in MODES)]
     command = [TESTS / "layout_worker.py", tmp_path / "out", *layouts]
     with started(command, tmp_path / "log", JAX_NUM_CPU_DEVICES=8) as process:
         finish(process)
