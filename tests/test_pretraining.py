@@ -155,6 +155,7 @@ def test_other_recipes_and_tokenizers_learn(tmp_path, text_file, name, kind):
     config = rtd_jax.get_config(name)
     config.tokenizer.update(kind=kind, vocab_size=400)
     config.model.update(layers=1, width=32, heads=2)
+    config.generator.layers, config.evaluation.rows = 1, 8
     config.train.update(steps=30, batch_size=8, sequence_length=32)
     config.optimizer.warmup_steps, config.log.every_steps = 2, 10
     rtd_jax.pretrain(config, data=text_file, workdir=tmp_path)
