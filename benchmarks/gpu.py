@@ -3,6 +3,7 @@
     python benchmarks/gpu.py                     # every part, the most important first
     python benchmarks/gpu.py small base:ours     # a recipe's two contenders, or one of them
     python benchmarks/gpu.py numerics
+    python benchmarks/gpu.py base --set model.attention_dropout=0    # with fused attention
 
 One process runs at a time. Each result is added to `--out` as it arrives, and the table shows all
 that this file holds, so parts can be run on different days. The status is 1 if a part fails.
@@ -12,6 +13,7 @@ It runs from a bare checkout, given the dependencies, PyTorch and transformers.
 import argparse
 import json
 import os
+import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -88,6 +90,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/gpu.jsonl"))
     parser.add_argument("--cpu", action="store_true", help="try the script, scaled down")
     arguments = parser.parse_args()
+    if not (arguments.cpu or any(Path("/dev").glob("nvidia*")) or shutil.which("nvidia-smi")):
+        parser.error("this machine shows no NVIDIA GPU. To try the script without one, add --cpu")
     settings = (SCALED_DOWN if arguments.cpu else ["hardware.platform=gpu"]) + arguments.set
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     arguments.out.parent.mkdir(parents=True, exist_ok=True)

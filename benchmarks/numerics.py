@@ -26,6 +26,7 @@ SEGMENTS = 1 + np.cumsum(RANDOM.random((ROWS, LENGTH)) < 3 / LENGTH, axis=1, dty
 
 def verdict(name: str, output: float, gradient: float) -> dict:
     passed = output < TOLERANCE and gradient < TOLERANCE
+    name += "" if ON_GPU else ", imitated on a CPU"
     return {"check": name, "output_error": output, "gradient_error": gradient, "passed": passed}
 
 

@@ -72,6 +72,21 @@ def test_a_kernel_without_dropout_never_leaves_it_out(kernel):
         jax.eval_shape(layer.apply, variables, *inputs)
 
 
+def test_plain_attention_in_bfloat16_keeps_no_table_for_the_backward_pass():
+    layer = Attention(replace(SPEC, attention_dropout=0.1), Compute())
+    others = sight(SPEC, SEGMENTS, "both ways", local=False), DROPOUT
+
+    def tables(dtype):
+        x = np.ones((2, 256, 64), dtype)
+        variables = jax.eval_shape(layer.init, jax.random.key(0), x, *others)
+        pull = jax.eval_shape(
+            lambda v: jax.vjp(lambda v: layer.apply(v, x, *others), v)[1], variables
+        )
+        return [each.shape for each in jax.tree.leaves(pull)].count((2, SPEC.heads, 256, 256))
+
+    assert tables(jax.numpy.bfloat16) == 0 < tables(np.float32)
+
+
 def test_a_kernel_that_is_wrong_or_does_not_run_gives_way_to_plain_attention(monkeypatch, caplog):
     spec = replace(SPEC, attention_dropout=0)
     working = Compute(kernel="cudnn", interpret=True)

@@ -94,13 +94,13 @@ def test_a_checkpoint_passes_from_layout_to_layout(tmp_path, smoke_run, text_fil
 
 
 def lowered(config, mode, platform):
-    """The step for eight accelerators. A GPU's fused kernels cannot be lowered without one."""
+    """The step for eight accelerators. With cuDNN it is for one, since JAX wants a real device."""
     rows, length = config.train.batch_size, config.train.sequence_length
     sizes = {"length": length, "width": config.model.width, "layers": config.model.layers}
     hardware = with_profile(config.hardware, "gpu" if platform == "cuda" else "tpu", **sizes)
     pair = pair_spec(config, 30_522)
     kernel, _ = choose_kernel(hardware, [pair.generator, pair.discriminator], length)
-    model = Networks(pair, Compute.of(hardware, kernel if platform == "tpu" else "plain"))
+    model = Networks(pair, Compute.of(hardware, kernel))
     objective = ReplacedTokenDetection(
         model, config.objective, Vocabulary(30_522, 0, 1, 2, 3, (0,))
     )
@@ -109,9 +109,8 @@ def lowered(config, mode, platform):
 
     state = jax.eval_shape(step.init, 0)
     table, column = (jax.ShapeDtypeStruct(shape, np.int32) for shape in [(rows, length), (rows,)])
-    jitted = Layout(mode, AbstractMesh((8,), (AXIS,), axis_types=(AxisType.Auto,))).jit_step(
-        step, state
-    )
+    eight = AbstractMesh((8,), (AXIS,), axis_types=(AxisType.Auto,))
+    jitted = Layout(mode, None if kernel == "cudnn" else eight).jit_step(step, state)
     traced = jitted.trace(state, Feed(Batch(table, table, table), column, column))
     return traced.lower(lowering_platforms=(platform,)).as_text()
 
@@ -119,14 +118,24 @@ def lowered(config, mode, platform):
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 @pytest.mark.parametrize(("name", "mode"), [("small", "pmap"), ("base", "jit"), ("large", "fsdp")])
 def test_the_papers_recipes_lower_for_eight_accelerators(name, mode, platform):
-    text = lowered(recipe({"hardware.scan": name != "small"}, name), mode, platform)
+    text = lowered(
+        recipe({"hardware.scan": True} if name != "small" else {"model.layers": 2}, name),
+        mode,
+        platform,
+    )
     assert "mhlo.num_partitions = 8" in text and "xbf16>" in text
     assert "jax.buffer_donor" in text or "tf.aliasing_output" in text
 
 
-def test_a_modern_recipe_lowers_for_tpus_with_its_fused_kernel():
+@pytest.mark.parametrize(
+    ("platform", "call"),
+    [("tpu", "tpu_custom_call"), ("cuda", "cudnn$fmhaScaleBiasSoftmaxBackward")],
+)
+def test_a_modern_recipe_lowers_with_its_fused_kernel(platform, call, monkeypatch):
+    version = "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version"
+    monkeypatch.setattr(version, lambda: 91_200)  # all that JAX asks of the library itself
     config = recipe({"model.layers": 2, "generator.layers": 1}, "modern_base")
-    assert "tpu_custom_call" in lowered(config, "fsdp", "tpu")
+    assert call in lowered(config, "fsdp", platform)
 
 
 def test_gradients_cross_the_devices_once_however_many_microbatches_there_are():

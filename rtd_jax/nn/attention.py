@@ -27,7 +27,10 @@ class Attention(nn.Module):
         query, key, value = jnp.unstack(qkv, axis=2)
         query, key = sight.rotate(query), sight.rotate(key)
         if self.compute.kernel == "plain" or self.is_initializing():
-            mixed = plain_attention(query, key, value, sight, dropout, rate)
+            attend = partial(plain_attention, rate=rate)
+            # In bfloat16 the [T, T] tables would outweigh all else that the backward pass keeps.
+            attend = jax.checkpoint(attend) if x.dtype == jnp.bfloat16 else attend
+            mixed = attend(query, key, value, sight, dropout)
         elif rate and dropout.seeds is not None:
             raise ValueError(f"the {self.compute.kernel} kernel has no dropout")
         else:

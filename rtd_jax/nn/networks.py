@@ -8,6 +8,7 @@ Each takes `tokens`, [B, T], and these optional arguments:
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Self
 
 import flax.linen as nn
@@ -32,7 +33,9 @@ def gather(x: Array, positions: Array) -> Array:
 
 def from_recipe(config: ConfigDict, vocab_size: int) -> tuple[PairSpec, Compute]:
     frozen = freeze(config, PretrainConfig)
-    return pair_spec(frozen, vocab_size), Compute.of(frozen.hardware)
+    compute = Compute.of(frozen.hardware)
+    # A CPU's own form of bfloat16 has no forward-mode derivative, which a caller may want.
+    return pair_spec(frozen, vocab_size), replace(compute, dtype=compute.product_dtype)
 
 
 class Network(nn.Module):

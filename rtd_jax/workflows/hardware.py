@@ -80,7 +80,8 @@ def compute_for(
     length: int,
     dropout_setting: str = "model.attention_dropout",
 ) -> Compute:
-    """How to compute these networks, given settled settings. It says which kernel attends."""
+    """How to compute these networks, given settled settings. It logs what it chose."""
+    log.info(f"Computing in {hardware.dtype}.")
     kernel, reason = choose_kernel(hardware, networks, length, dropout_setting)
     if kernel != "plain":
         fault = kernel_fault(networks[0], Compute.of(hardware, kernel), length)
