@@ -27,9 +27,9 @@ class Attention(nn.Module):
         query, key, value = jnp.unstack(qkv, axis=2)
         query, key = sight.rotate(query), sight.rotate(key)
         if self.compute.kernel == "plain" or self.is_initializing():
-            attend = partial(plain_attention, rate=rate)
+            plain = partial(plain_attention, rate=rate)
             # In bfloat16 the [T, T] tables would outweigh all else that the backward pass keeps.
-            attend = jax.checkpoint(attend) if x.dtype == jnp.bfloat16 else attend
+            attend = jax.checkpoint(plain) if x.dtype == jnp.bfloat16 else plain
             mixed = attend(query, key, value, sight, dropout)
         elif rate and dropout.seeds is not None:
             raise ValueError(f"the {self.compute.kernel} kernel has no dropout")
