@@ -49,7 +49,7 @@ def check_gradients(path, one_device):
 
 
 def test_every_mode_and_device_count_gives_the_same_gradients(tmp_path, one_device):
-    layouts = ["jit:1", "pmap:2", "jit:4", *(f"{mode}:8" for mode in MODES)]
+    layouts = ["jit:1", "fsdp:1", "pmap:4", *(f"{mode}:{n}" for mode in MODES for n in (2, 8))]
     command = [TESTS / "layout_worker.py", tmp_path / "out", *layouts]
     with started(command, tmp_path / "log", JAX_NUM_CPU_DEVICES=8) as process:
         finish(process)
@@ -118,11 +118,7 @@ def lowered(config, mode, platform):
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 @pytest.mark.parametrize(("name", "mode"), [("small", "pmap"), ("base", "jit"), ("large", "fsdp")])
 def test_the_papers_recipes_lower_for_eight_accelerators(name, mode, platform):
-    text = lowered(
-        recipe({"hardware.scan": True} if name != "small" else {"model.layers": 2}, name),
-        mode,
-        platform,
-    )
+    text = lowered(recipe({"hardware.scan": name != "small"}, name), mode, platform)
     assert "mhlo.num_partitions = 8" in text and "xbf16>" in text
     assert "jax.buffer_donor" in text or "tf.aliasing_output" in text
 
