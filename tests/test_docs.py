@@ -2,34 +2,45 @@
 
 import re
 import shlex
+from dataclasses import asdict
 
 import pytest
 from runs import TESTS
 
-import rtd_jax
 from rtd_jax.cli.arguments import parser
-from rtd_jax.recipes import flatten
+from rtd_jax.config.parsing import flatten
+from rtd_jax.config.settings import FinetuneConfig, PretrainConfig
 
 ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+def blocks(text, language):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
-def test_every_setting_is_documented_and_no_other():
-    table = (ROOT / "docs/configuration.md").read_text(encoding="utf-8").split("## Settings")[1]
-    first_cells = " ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE))
-    assert set(re.findall("`(.*?)`", first_cells)) == set(
-        dict(flatten(rtd_jax.get_config("small")))
-    )
+def section(page, heading):
+    """The text below a heading, up to the next heading of the same level or a higher one."""
+    level = heading.index(" ")
+    _, text = page.read_text(encoding="utf-8").split(f"\n{heading}\n")
+    return re.split(rf"\n#{{2,{level}}} ", text)[0]
+
+
+@pytest.mark.parametrize(
+    ("heading", "schema"),
+    [("### Pre-training settings", PretrainConfig), ("### Fine-tuning settings", FinetuneConfig)],
+    ids=["pretrain", "finetune"],
+)
+def test_every_setting_is_documented_and_no_other(heading, schema):
+    reference = ROOT / "docs/reference.md"
+    tables = section(reference, "### Settings of every run") + section(reference, heading)
+    first_cells = " ".join(re.findall(r"^\| (`.*?) \|", tables, re.MULTILINE))
+    assert sorted(re.findall("`(.*?)`", first_cells)) == sorted(dict(flatten(asdict(schema()))))
 
 
 def test_every_command_in_the_manual_parses():
-    script = "\n".join(block for page in PAGES for block in blocks(page, "(?:ba)?sh")).replace(
-        "\\\n", " "
-    )
+    manual = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
+    script = "\n".join(blocks(manual, "(?:ba)?sh")).replace("\\\n", " ")
     commands = re.findall(r"^rtd (.*?)(?: [>|] .*)?$", script, re.MULTILINE)
     assert len(commands) > 20
     for command in commands:
@@ -48,7 +59,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_loop_of_ones_own_runs():
-    [example], names = blocks(ROOT / "docs/method.md", "python"), {}
+    guide = section(ROOT / "docs/models.md", "## Write your own training loop")
+    [example], names = blocks(guide, "python"), {}
     exec(example, names)
     assert float(names["value"]) == pytest.approx(6.91 + 50 * 0.693, abs=0.5)  # log 1000, log 2
     assert names["gradients"]["params"]["embeddings"]["tokens"].any()
