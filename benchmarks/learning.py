@@ -19,18 +19,18 @@ import probe
 from race import recipe_of
 
 import rtd_jax
-from rtd_jax import recipes
 from rtd_jax.cli import process
-from rtd_jax.config import PretrainConfig
+from rtd_jax.config.parsing import to_config_dict, update
+from rtd_jax.config.settings import PretrainConfig
 from rtd_jax.data.reading import describe_sources
 
 ROUND = 50  # steps
 
 
 def steps_in(minutes: float, recipe: PretrainConfig) -> int:
-    from rtd_jax.workflows.benchmarking import Stopwatch
+    from rtd_jax.runs.benchmark import StepTimer
 
-    return ROUND * round(60 * minutes / Stopwatch(recipe).measure(40)["step_seconds"] / ROUND)
+    return ROUND * round(60 * minutes / StepTimer(recipe).measure(40)["step_seconds"] / ROUND)
 
 
 def prepared(text: Path, recipe: PretrainConfig, cache: Path) -> Path:
@@ -79,7 +79,7 @@ def main() -> None:
     corpus = prepared(arguments.corpus or arguments.data / "corpus", recipe, arguments.cache)
     with tempfile.TemporaryDirectory() as scratch:
         workdir = arguments.workdir or Path(scratch, "pretrained")
-        config = recipes.thaw(recipes.update(recipe, changes))
+        config = to_config_dict(update(recipe, changes))
         figures = rtd_jax.pretrain(
             config, data=corpus, workdir=workdir, init_generator=arguments.init_generator
         )

@@ -20,7 +20,7 @@ from rtd_jax.data.packing import Rows
 from rtd_jax.data.preparing import SHARD_VALUES, publish
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.data.tokenizer_training import ROLES, SPECIALS
-from rtd_jax.storage import Folder
+from rtd_jax.storage.folder import Folder
 
 SHAPES = [(128, 128), (256, 512), (2048, 512)]  # rows and length of small, base and large
 

@@ -11,11 +11,11 @@ import jax
 import numpy as np
 
 import rtd_jax
-from rtd_jax.config import HardwareConfig
-from rtd_jax.nn.kernel_check import TOLERANCE, kernel_errors
-from rtd_jax.nn.layers import Compute
+from rtd_jax.config.settings import HardwareConfig
+from rtd_jax.nn.attention.choice import TOLERANCE, AttentionNeeds, kernel_errors
+from rtd_jax.nn.layers import ComputeOptions
 from rtd_jax.objectives.losses import binary_cross_entropy, cross_entropy
-from rtd_jax.workflows.hardware import find_platform
+from rtd_jax.training.devices import find_platform
 
 PLATFORM = find_platform(json.loads(sys.argv[1])["platform"])
 ON_GPU = PLATFORM == "gpu"
@@ -47,7 +47,9 @@ def precision(architecture: str) -> dict:
     variables = jax.jit(model.init)(jax.random.key(0), tokens)
 
     def losses(dtype: str, variables: dict, tokens: jax.Array, segments: jax.Array) -> tuple:
-        bound = model.clone(compute=Compute.of(HardwareConfig(PLATFORM, dtype))).bind(variables)
+        bound = model.clone(compute=ComputeOptions.of(HardwareConfig(PLATFORM, dtype))).bind(
+            variables
+        )
         inputs = (tokens, segments, None, jax.random.key(1))
         each = cross_entropy(bound.generator(*inputs), targets)
         each += binary_cross_entropy(bound.discriminator(*inputs), targets < 150)
@@ -61,9 +63,9 @@ def precision(architecture: str) -> dict:
 
 
 def kernel(local: bool) -> dict:
-    spec = rtd_jax.Discriminator.from_config(rtd_jax.get_config("modern_small"), 8).spec
-    compute = Compute(kernel="cudnn", interpret=not ON_GPU)
-    errors = kernel_errors(spec, compute, LENGTH, local=local)
+    needs = AttentionNeeds(head_width=64, dropout=0, window=64 if local else None)
+    compute = ComputeOptions(kernel="cudnn", interpret=not ON_GPU)
+    errors = kernel_errors(needs, compute, LENGTH)
     return verdict(f"cuDNN, packed rows{', local windows' if local else ''}", *errors)
 
 

@@ -88,9 +88,9 @@ def main() -> None:
     arguments = parser.parse_args()
     process.set_up()
     process.keep_step_memory()
-    from rtd_jax.workflows.benchmarking import Stopwatch
+    from rtd_jax.runs.benchmark import StepTimer
 
-    show(profile(Stopwatch(recipe_of(arguments.config, arguments.set))), arguments.top)
+    show(profile(StepTimer(recipe_of(arguments.config, arguments.set))), arguments.top)
 
 
 if __name__ == "__main__":

@@ -64,10 +64,6 @@ def masked_model(spec: dict) -> tuple[torch.nn.Module, torch.nn.Sequential]:
 class Pair(torch.nn.Module):
     def __init__(self, pair: dict, objective: dict) -> None:
         super().__init__()
-        if (objective["name"], pair["kind"], pair["embeddings"]) != ("rtd", "trained", "shared"):
-            sys.exit(
-                "The peer is RTD with a trained generator and shared embeddings, and no other."
-            )
         spec, self.objective = pair["discriminator"], objective
         self.generator, self.guess = masked_model(pair["generator"])
         self.discriminator, correct = masked_model(spec)

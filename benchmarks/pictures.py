@@ -18,9 +18,9 @@ from rich.console import Console
 from rich.terminal_theme import MONOKAI
 from rich.text import Text
 
-from rtd_jax.workflows.loading import load_model
-from rtd_jax.workflows.reporting import report
-from rtd_jax.workflows.tracing import trace
+from rtd_jax.inference.loading import load_model
+from rtd_jax.inference.trace import trace
+from rtd_jax.runs.report import report
 
 SENTENCE = "The old city was built on the north side of the river."
 SEED = 1

@@ -20,12 +20,12 @@ from typing import Any
 
 import tokenizers
 
-from rtd_jax.config import DataConfig, TokenizerConfig
+from rtd_jax.config.settings import DataConfig, TokenizerConfig
 from rtd_jax.data.preparing import prepare
 from rtd_jax.data.reading import ReadLog, read_documents
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.data.tokenizer_training import train_tokenizer
-from rtd_jax.storage import Folder
+from rtd_jax.storage.folder import Folder
 
 
 def write_text(sources: list[str], path: Path, megabytes: int) -> None:

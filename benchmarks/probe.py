@@ -44,7 +44,7 @@ def fine_tune(
 
 
 def detect(model: Path, data: Path) -> dict[str, float]:
-    from rtd_jax.workflows.evaluating import evaluate
+    from rtd_jax.runs.evaluate import evaluate
 
     loaded = rtd_jax.load(model)
     blimp = np.mean([accuracies(loaded, path)[0] for path in (data / "blimp").glob("*.jsonl")])

@@ -19,12 +19,15 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 
+from rtd_jax.config.parsing import parse_assignments, update
+from rtd_jax.config.recipes import load_recipe
+from rtd_jax.errors import UserError
+
 HERE = Path(__file__).absolute().parent
 sys.path.insert(0, str(HERE.parent))  # so that a checkout needs no installing
 
-from rtd_jax import recipes
-from rtd_jax.config import PretrainConfig
-from rtd_jax.specs import pair_spec
+
+from rtd_jax.config.settings import PretrainConfig
 
 OURS = "rtd_jax"
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
@@ -33,8 +36,8 @@ CPU_SETTINGS += ["hardware.platform=cpu", "hardware.dtype=float32"]
 
 
 def recipe_of(name: str, assignments: Iterable[str]) -> PretrainConfig:
-    recipe = recipes.freeze(recipes.get_config(name), PretrainConfig)
-    return recipes.update(recipe, recipes.parse_assignments(assignments, PretrainConfig))
+    recipe = load_recipe(name)
+    return update(recipe, parse_assignments(assignments, PretrainConfig))
 
 
 def start(
@@ -57,8 +60,16 @@ def start_peer(
     python: str = sys.executable,
     **environment: str,
 ) -> subprocess.Popen:
+    # Imported here, so that a race's first contender does not wait for JAX to load twice.
+    from rtd_jax.models.catalog import spec_to_json
+    from rtd_jax.objectives.catalog import fresh_networks
+
+    method = recipe.objective.name, recipe.generator.kind, recipe.generator.embeddings
+    if method != ("rtd", "trained", "shared"):
+        raise UserError("The peer is RTD with a trained generator and shared embeddings.")
+    specs = fresh_networks(recipe, recipe.tokenizer.vocab_size).specs
     task = {
-        "pair": asdict(pair_spec(recipe, recipe.tokenizer.vocab_size)),
+        "pair": {name: spec_to_json(spec) for name, spec in specs.items()},
         "objective": asdict(recipe.objective),
         "optimizer": recipe.optimizer.name,
         "shape": [recipe.train.batch_size, recipe.train.sequence_length],

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 import transformers
 
-from rtd_jax import hub
 from rtd_jax.data.pieces import Piece
-from rtd_jax.workflows.forward import Forward
-from rtd_jax.workflows.loading import load_model
+from rtd_jax.hub.downloads import fetch
+from rtd_jax.inference.forward import Forward
+from rtd_jax.inference.loading import load_model
+from rtd_jax.models.conversion import class_name
 
 MODELS = [
     "google/bert_uncased_L-2_H-128_A-2",
@@ -40,15 +41,15 @@ TEXT = (
 def compare(name: str) -> bool:
     stored = load_model(name)
     spec, tokenizer = stored.network.spec, stored.tokenizer
-    piece = Piece(*tokenizer.frame(*tokenizer.encode([TEXT])))
+    piece = Piece(*tokenizer.add_special_tokens(*tokenizer.encode([TEXT])))
     [ours] = Forward(spec, stored.network.params)([piece])
 
-    folder = hub.fetch(name)
+    folder = fetch(name)
     inputs = transformers.AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="pt")
     if piece.tokens.tolist() != inputs.input_ids[0].tolist():
         print(f"| `{name}` | the token ids differ |")
         return False
-    model = getattr(transformers, hub.class_name(spec)).from_pretrained(folder).eval()
+    model = getattr(transformers, class_name(spec)).from_pretrained(folder).eval()
     with torch.no_grad():
         theirs = model(**inputs).logits[0].numpy()
         exact = model.double()(**inputs).logits[0].numpy()

@@ -2,7 +2,7 @@
 
 rtd pretrain --config electric --data TEXT --workdir runs/electric
 
-`docs/family.md` has the method.
+`docs/pretraining.md` has the method.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
 rtd pretrain --config frozen --init-generator MODEL --data TEXT --workdir runs/frozen
 
-`docs/family.md` has the method.
+`docs/pretraining.md` has the method.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
 rtd pretrain --config gdes --data TEXT --workdir runs/gdes
 
-`docs/family.md` has the method.
+`docs/pretraining.md` has the method.
 """
 
 from ml_collections import ConfigDict

@@ -1,4 +1,4 @@
-"""How to compute on a GPU. `docs/benchmarks.md` says what has run on one."""
+"""How to compute on a GPU. `docs/results.md` says what has run on one."""
 
 from ml_collections import ConfigDict
 

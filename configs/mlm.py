@@ -2,7 +2,7 @@
 
 rtd pretrain --config mlm --data TEXT --workdir runs/mlm
 
-`docs/family.md` has the method.
+`docs/pretraining.md` has the method.
 """
 
 from ml_collections import ConfigDict
@@ -13,6 +13,6 @@ import rtd_jax
 def get_config() -> ConfigDict:
     config = rtd_jax.get_config("tiny")
     config.objective.update(name="mlm", correction_weight=0.0)
-    config.optimizer.learning_rate = 1e-3  # `docs/search.md` has the search
+    config.optimizer.learning_rate = 1e-3
     config.train.steps = 2350  # in the time of `tiny`'s
     return config

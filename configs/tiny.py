@@ -1,10 +1,10 @@
-"""An encoder that learns in minutes on a laptop. `docs/benchmarks.md` has its time and result.
+"""An encoder that learns in minutes on a laptop. `docs/results.md` has its time and result.
 
 rtd pretrain --config tiny --data TEXT --workdir runs/tiny
 
 The paper's recipe learns almost nothing in that time. This one has modern blocks with repeat heads,
-Muon, a light discriminator weight and the correction loss. `docs/search.md` has the search that
-chose them, which says nothing about long runs.
+Muon, a light discriminator weight and the correction loss. They were chosen on short runs, which
+say nothing about long ones. Lower-casing would gain about 0.01, but taggers need case.
 """
 
 from ml_collections import ConfigDict

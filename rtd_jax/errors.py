@@ -1,7 +1,11 @@
 """The ways in which a command ends early, none of them a fault in the program."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeVar
+
+Choice = TypeVar("Choice")
 
 
 class UserError(Exception):
@@ -29,3 +33,19 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(name, names, n=1, cutoff=0.5):
         return f"Did you mean {nearest[0]!r}?"
     return f"Choose from: {', '.join(names)}."
+
+
+def choose(setting: str, name: str, table: Mapping[str, Choice]) -> Choice:
+    """The entry that a setting names."""
+    if name not in list(table):
+        raise UserError(f"{setting} cannot be {name!r}. {suggest(str(name), table)}")
+    return table[name]
+
+
+@contextmanager
+def reading_stored(file: str) -> Iterator[None]:
+    """Turns a stored file's failure to fit its record into a message that names the file."""
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise UserError(f"{file} is damaged: {error!r}.") from None

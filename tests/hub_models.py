@@ -9,9 +9,11 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
-from rtd_jax.nn.networks import build
-from rtd_jax.training.workdir import Record
-from rtd_jax.workflows.loading import StoredRun
+from rtd_jax.checkpoints.metadata import Metadata
+from rtd_jax.checkpoints.workdir import RunRecord
+from rtd_jax.config.settings import FinetuneConfig, TaskConfig
+from rtd_jax.models.network import Network
+from rtd_jax.models.stored import StoredRun
 
 LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZöŞı"
 # No special token has the id that BERT gives it.
@@ -94,7 +96,7 @@ def run_stock(model, folder, *texts):
 @functools.cache
 def shapes(spec):
     tokens = np.zeros((1, 8), np.int32)
-    return jax.eval_shape(build(spec).init, jax.random.key(0), tokens)["params"]
+    return jax.eval_shape(Network(spec).init, jax.random.key(0), tokens)["params"]
 
 
 def random_params(spec, seed=0):
@@ -114,8 +116,8 @@ def assert_same(tree, other):
     jax.tree.map(functools.partial(np.testing.assert_array_equal, strict=True), tree, other)
 
 
-def as_run(stored, kind="pretrain", metrics=(), sequence_length=POSITIONS, params=None, **notes):
-    """The model as if it had been loaded from a workdir."""
-    config = {"train": {"sequence_length": sequence_length}, "data": notes.pop("data", {})}
-    run = StoredRun(None, Record(kind, config, {}, {}, notes), 7, list(metrics), params or {})
-    return replace(stored, run=run)
+def as_run(stored, data=TaskConfig(), sequence_length=POSITIONS, **notes):  # noqa: B008
+    """The model as if it had been loaded from a fine-tuning run's workdir."""
+    metadata = Metadata(sequence_length, **notes)
+    run = StoredRun(RunRecord(FinetuneConfig(data=data), {}, {}, metadata), {}, 7, [], {})
+    return replace(stored, metadata=metadata, run=run)

@@ -11,16 +11,16 @@ import jax
 import numpy as np
 from small_steps import large_params, make_feed, make_objective, uneven_batch
 
-from rtd_jax.config import OptimizerConfig
+from rtd_jax.config.settings import OptimizerConfig
 from rtd_jax.training import hosts
-from rtd_jax.training.parallel import Layout, device_mesh
+from rtd_jax.training.parallel import DeviceLayout, device_mesh
 from rtd_jax.training.trainer import Trainer
 
 ROWS = 16
 
 
 def measure(mode, devices):
-    layout = Layout(mode, device_mesh(jax.devices()[:devices]))
+    layout = DeviceLayout(mode, device_mesh(jax.devices()[:devices]))
     objective = make_objective({"model.dropout": 0.0})
     trainer = Trainer(objective, OptimizerConfig(), layout, steps=9, rows=ROWS, microbatch_size=4)
     if mode == "fsdp":

@@ -12,8 +12,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from rtd_jax.storage import Folder
-from rtd_jax.training.checkpoints import Checkpoints
+from rtd_jax.checkpoints.saving import Checkpoints
+from rtd_jax.storage.folder import Folder
 
 PATIENCE = 240  # seconds; only a hang takes this long
 TESTS = Path(__file__).parent

@@ -3,15 +3,13 @@
 import jax
 import numpy as np
 
-import rtd_jax
-from rtd_jax.batch import Batch, Vocabulary
-from rtd_jax.config import PretrainConfig
-from rtd_jax.nn.layers import Compute
-from rtd_jax.nn.pair import RTD
-from rtd_jax.objectives import catalog
-from rtd_jax.recipes import freeze, update
-from rtd_jax.specs import pair_spec
-from rtd_jax.training.step import Feed, State, row_keys
+from rtd_jax.config.parsing import update
+from rtd_jax.config.recipes import load_recipe
+from rtd_jax.data.batch import Batch, Vocabulary
+from rtd_jax.models.bert import Bert
+from rtd_jax.nn.layers import ComputeOptions
+from rtd_jax.objectives.catalog import fresh_networks, objective_class
+from rtd_jax.training.step import StepInput, TrainState, row_keys
 
 CLS, PAD, SEP, UNK, MASK = SPECIALS = (0, 1, 2, 3, 4)
 VOCABULARY = Vocabulary(200, PAD, CLS, SEP, MASK, SPECIALS)
@@ -19,13 +17,18 @@ MODERN = {"model.architecture": "modern", "generator.width": None}
 
 
 def recipe(changes=None, name="smoke"):
-    return update(freeze(rtd_jax.get_config(name), PretrainConfig), changes or {})
+    return update(load_recipe(name), changes or {})
 
 
 def make_objective(changes=None, name="smoke", vocabulary=VOCABULARY):
     config = recipe(changes, name)
-    model = RTD(pair_spec(config, vocabulary.size), Compute.of(config.hardware))
-    return catalog.make_objective(model, config.objective, vocabulary)
+    networks, compute = fresh_networks(config, vocabulary.size), ComputeOptions.of(config.hardware)
+    return objective_class(config)(config, networks, vocabulary, compute)
+
+
+def small_spec(family=Bert, vocab_size=50, **sizes):
+    usual = {"layers": 1, "width": 16, "heads": 2, "feed_forward_width": 32, "max_positions": 64}
+    return family(vocab_size=vocab_size, embedding_width=16, **usual | sizes)
 
 
 def large_params(objective, seed=0):
@@ -60,13 +63,13 @@ def uneven_batch(rows, seed=0):
 
 def make_feed(batch, rows=None):
     rows = np.arange(len(batch.tokens), dtype=np.int32) if rows is None else rows
-    return Feed(batch, rows, np.zeros_like(rows))
+    return StepInput(batch, rows, np.zeros_like(rows))
 
 
 def bare_state(params):
     """A state with no optimizer, which is enough for gradients."""
     zero = np.zeros((), np.int32)
-    return State(zero, np.array([1, 2], np.uint32), params, (), zero, zero)
+    return TrainState(zero, np.array([1, 2], np.uint32), params, (), zero, zero)
 
 
 def differentiate(objective, params, batch, train=True):

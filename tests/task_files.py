@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from rtd_jax.config import FinetuneConfig
+from rtd_jax.config.parsing import update
+from rtd_jax.config.settings import FinetuneConfig
 from rtd_jax.data.tokenizer import Tokenizer
-from rtd_jax.recipes import update
-from rtd_jax.workflows.task_data import read_task_data
+from rtd_jax.runs.task_data import read_task_data
 
 WORDS = "good bad film plot the was in lives Anna Rome rose Rose Where".split()  # noqa: SIM905
 

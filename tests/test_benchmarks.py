@@ -2,19 +2,20 @@
 
 import json
 import runpy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import jax.numpy as jnp
 import pytest
 import torch
 from runs import TESTS, finish, started
-from small_steps import MODERN, recipe
+from small_steps import MODERN, VOCABULARY, make_objective
 from test_public_surface import assert_fields
 from torch.utils.flop_counter import FlopCounterMode
 
-from rtd_jax.specs import pair_spec
+from rtd_jax.models.catalog import spec_to_json
+from rtd_jax.runs import benchmark
+from rtd_jax.training import flops
 from rtd_jax.training.trainer import OutOfMemory
-from rtd_jax.workflows import benchmarking, ceilings
 
 BENCHMARKS = TESTS.parent / "benchmarks"
 
@@ -45,8 +46,8 @@ def test_a_sweep_recommends_the_fastest_setting_that_fits_at_the_recipes_length(
             figures = ("tokens_per_second", "model_flops_per_second", "recipe_hours")
             return setting | dict.fromkeys(figures, rate)
 
-    monkeypatch.setattr(benchmarking, "Stopwatch", Machine)
-    monkeypatch.setattr(ceilings, "matmul_rate", lambda dtype: 1e9)
+    monkeypatch.setattr(benchmark, "StepTimer", Machine)
+    monkeypatch.setattr(flops, "matmul_rate", lambda dtype: 1e9)
     command = ["benchmark", "--config=smoke", "--set=train.batch_size=128", "--sweep"]
     result = json.loads(rtd(*command, "--set=hardware.microbatch_size=32", "--json")[1])
     tried = {tuple(row.values())[:4] for row in result["sweep"]}
@@ -65,16 +66,16 @@ def test_a_sweep_recommends_the_fastest_setting_that_fits_at_the_recipes_length(
 )
 def test_the_count_of_operations_is_pytorchs(changes):
     # With dropout, PyTorch's attention is made of products that its counter sees.
-    config = recipe(changes | {"model.layers": 3}, "small")
-    pair = pair_spec(config, 1000)
+    objective = make_objective(
+        changes | {"model.layers": 3}, "small", replace(VOCABULARY, size=1000)
+    )
+    specs = {name: spec_to_json(spec) for name, spec in objective.networks.specs.items()}
     peer = runpy.run_path(str(BENCHMARKS / "peer.py"))["Pair"](
-        asdict(pair), asdict(config.objective)
+        specs, asdict(objective.config.objective)
     )
     with FlopCounterMode(display=False) as counter:
         peer(torch.randint(4, 1000, (1, 128))).backward()
-    assert ceilings.flops_per_row(config, pair) == pytest.approx(
-        counter.get_total_flops(), rel=1e-3
-    )
+    assert objective.flops_per_row() == pytest.approx(counter.get_total_flops(), rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,7 @@ def test_the_count_of_operations_is_pytorchs(changes):
     ],
 )
 def test_a_chip_has_its_published_peak_under_each_of_its_names(kind, teraflops):
-    assert ceilings.peak_rate(kind, jnp.bfloat16) == (teraflops and teraflops * 1e12)
+    assert flops.peak_rate(kind, jnp.bfloat16) == (teraflops and teraflops * 1e12)
 
 
 def test_the_gpu_script_goes_on_after_a_part_fails_and_joins_parts_that_ran_apart(tmp_path):

@@ -8,12 +8,12 @@ import pytest
 from object_store import ObjectStore
 from runs import assert_identical
 
-from rtd_jax import UserError, storage
+from rtd_jax import UserError
+from rtd_jax.checkpoints import saving as module
+from rtd_jax.checkpoints.saving import Checkpoints
 from rtd_jax.errors import Unreachable
-from rtd_jax.storage import Folder
-from rtd_jax.training import checkpoints as module
-from rtd_jax.training import lock
-from rtd_jax.training.checkpoints import Checkpoints
+from rtd_jax.storage import lock
+from rtd_jax.storage.folder import Folder
 
 
 @pytest.fixture(params=["local", "object store"])
@@ -143,7 +143,7 @@ def test_a_store_that_fails_is_asked_again_and_never_taken_for_empty(
         return sound(*arguments, **options)
 
     monkeypatch.setattr(ObjectStore, operation, flaky)
-    monkeypatch.setattr(storage, "RETRY_SECONDS", (0, 0, 0))
+    monkeypatch.setattr("rtd_jax.storage.folder.RETRY_SECONDS", (0, 0, 0))
     with pytest.raises(Unreachable, match="reset"):
         checkpoints.latest_sound(tidy=True)
     del failures[3:]

@@ -10,9 +10,9 @@ from runs import pretrain_arguments
 
 import rtd_jax
 from rtd_jax.data.python_prose import paragraphs
-from rtd_jax.views import progress
-from rtd_jax.views.curves import curves
-from rtd_jax.workflows.demo import demo
+from rtd_jax.report import progress
+from rtd_jax.report.curves import curves
+from rtd_jax.runs.demo import demo
 
 
 def test_help_does_not_import_jax():
@@ -136,7 +136,7 @@ def test_a_terminal_gets_a_bar_with_the_time_left(monkeypatch):
 def test_the_demo_trains_on_the_standard_librarys_prose(tmp_path, monkeypatch):
     prose = paragraphs()
     assert 500_000 < sum(map(len, prose)) < 3_000_000 and len(set(prose)) == len(prose)
-    monkeypatch.setattr("rtd_jax.workflows.demo.paragraphs", lambda: prose[:2000])
+    monkeypatch.setattr("rtd_jax.runs.demo.paragraphs", lambda: prose[:2000])
     result = demo(tmp_path, recipe="smoke")
     screen = Console(file=io.StringIO(), width=100)
     screen.print(curves(result.metrics), result.trace)

@@ -12,13 +12,13 @@ import pytest
 from word_corpus import UNK, make_corpus, stored_documents, word_tokenizer, write_documents
 
 import rtd_jax
-from rtd_jax.config import DataConfig
+from rtd_jax.config.settings import DataConfig
 from rtd_jax.data import preparing
 from rtd_jax.data.corpus import Corpus, is_corpus
 from rtd_jax.data.packing import Rows
 from rtd_jax.data.preparing import prepare
 from rtd_jax.errors import UserError
-from rtd_jax.storage import Folder
+from rtd_jax.storage.folder import Folder
 
 FIXTURE = Path(__file__).parent / "fixtures" / "corpus-v1"
 

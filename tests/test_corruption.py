@@ -8,7 +8,7 @@ from scipy import special, stats
 from small_steps import MASK, SPECIALS, make_batch
 
 import rtd_jax
-from rtd_jax.objectives.corruption import _invert
+from rtd_jax.objectives.sampling import _invert
 
 KEY = jax.random.key(0)
 _mask = jax.jit(

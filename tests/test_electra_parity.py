@@ -13,8 +13,9 @@ from small_steps import (
     make_objective,
 )
 
-from rtd_jax import hub
-from rtd_jax.nn import pair
+from rtd_jax.models.conversion import hub_config, hub_tensors
+from rtd_jax.models.stored import TrainedNetwork
+from rtd_jax.objectives import pair
 
 
 @pytest.mark.parametrize("embedding_width", [24, 32])
@@ -26,11 +27,11 @@ def test_both_losses_and_every_gradient_match(embedding_width):
     def tensors(tree, name):
         spec = getattr(objective.model.spec, name)
         cut = getattr(pair, f"{name}_params")
-        return hub.to_tensors(hub.Network(spec, cut(objective.model.spec, tree)))
+        return hub_tensors(TrainedNetwork(spec, cut(objective.model.spec, tree)))
 
     models = {}
     for name, kind in [("generator", "MaskedLM"), ("discriminator", "PreTraining")]:
-        settings = hub.to_config(getattr(objective.model.spec, name), VOCABULARY)
+        settings = hub_config(getattr(objective.model.spec, name), VOCABULARY)
         model = getattr(transformers, f"ElectraFor{kind}")(transformers.ElectraConfig(**settings))
         weights = {key: torch.tensor(value) for key, value in tensors(params, name).items()}
         model.load_state_dict(weights, strict=False)

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import stat
-from dataclasses import asdict
 
 import huggingface_hub
 import numpy as np
@@ -15,13 +14,14 @@ from markdown_it import MarkdownIt
 from object_store import ObjectStore
 
 import rtd_jax
+from rtd_jax.checkpoints.metadata import TaskSpec
+from rtd_jax.config.settings import TaskConfig
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import Unreachable, UserError
-from rtd_jax.storage import Folder
-from rtd_jax.tasks.spec import TaskSpec
-from rtd_jax.workflows.exporting import export
-from rtd_jax.workflows.loading import load_model
-from rtd_jax.workflows.model import Model
+from rtd_jax.inference.export import export
+from rtd_jax.inference.loading import load_model
+from rtd_jax.inference.model import Model
+from rtd_jax.storage.folder import Folder
 
 FILES = ["README.md", "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
 TEXT = "the chef cooked the meal"
@@ -35,7 +35,7 @@ def run(smoke_run):
 
 def fine_tuned(folder, class_name, task, settings=LABELS, **task_fields):
     stored = load_model(save(reference(class_name, **settings), folder))
-    return as_run(stored, "finetune", task=asdict(TaskSpec(task, 48, **task_fields)))
+    return as_run(stored, task=TaskSpec(task, 48, **task_fields))
 
 
 def test_both_networks_of_a_run_load_in_transformers_and_come_back_unchanged(run, tmp_path):
@@ -80,7 +80,9 @@ def test_case_and_marks_stay_distinct_after_export(tmp_path):
     export(load_model(tmp_path / "in"), tmp_path / "out")
 
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(words).input_ids
-    assert theirs == [tokenizer.frame(ids)[0].tolist() for ids in tokenizer.encode(words)]
+    assert theirs == [
+        tokenizer.add_special_tokens(ids)[0].tolist() for ids in tokenizer.encode(words)
+    ]
     assert len(set(map(tuple, theirs))) == len(words)
     assert not any(tokenizer.unk_id in ids for ids in theirs)
 
@@ -122,12 +124,12 @@ def test_a_regression_is_exported_in_the_units_of_its_targets(tmp_path):
     )
 
 
-def test_the_card_gives_the_recipe_and_the_last_held_out_figures(run, tmp_path):
+def test_the_card_gives_the_recipe_and_the_last_held_out_figures(run, smoke_run, tmp_path):
     export(run, tmp_path)
     blocks = MarkdownIt().parse((tmp_path / "README.md").read_text(encoding="utf-8"))
     recipe, figures = (json.loads(block.content) for block in blocks if block.info == "json")
 
-    lines = map(json.loads, (run.run.folder.path / "metrics.jsonl").read_text().splitlines())
+    lines = map(json.loads, (smoke_run / "metrics.jsonl").read_text().splitlines())
     last = [line for line in lines if line["split"] == "heldout"][-1]
     assert recipe["optimizer.learning_rate"] == rtd_jax.get_config("smoke").optimizer.learning_rate
     assert figures["loss"] == pytest.approx(last["loss"], rel=1e-3)
@@ -136,7 +138,7 @@ def test_the_card_gives_the_recipe_and_the_last_held_out_figures(run, tmp_path):
 def test_users_text_stays_text_in_the_card_and_local_paths_stay_out(tmp_path):
     odd = '"\n```\n---\n# Title\u2028<b>bold</b> [link](x) a: b'
     model = reference("BertForSequenceClassification", id2label={0: odd, 1: "```"})
-    data = {"text_field": odd, "tfds_dir": "/home/private"}
+    data = TaskConfig(text_field=odd, tfds_dir="/home/private")
     stored = as_run(load_model(save(model, tmp_path)), data=data, base_model="/home/private/run")
     export(stored, tmp_path / "out")
 
@@ -180,7 +182,7 @@ def test_an_upload_that_fails_leaves_nothing_and_can_be_repeated(run, bucket, mo
         put_file(store, source, target)
 
     with monkeypatch.context() as patch, pytest.raises(Unreachable, match="connection lost"):
-        patch.setattr("rtd_jax.storage.RETRY_SECONDS", ())
+        patch.setattr("rtd_jax.storage.folder.RETRY_SECONDS", ())
         patch.setattr(ObjectStore, "put_file", fail_last)
         export(run, f"{bucket}/out")
     assert Folder(f"{bucket}/out").files() == []

@@ -18,12 +18,12 @@ from small_steps import (
 )
 
 from rtd_jax.errors import UserError
-from rtd_jax.nn.networks import Discriminator
-from rtd_jax.nn.pair import discriminator_params
-from rtd_jax.specs import pair_spec
+from rtd_jax.objectives.catalog import fresh_networks
+from rtd_jax.objectives.networks import Discriminator
+from rtd_jax.objectives.pair import discriminator_params
+from rtd_jax.runs.pretrain import make_trainer
 from rtd_jax.training.optimizer import direction
 from rtd_jax.training.step import row_keys
-from rtd_jax.workflows.pairs import generator_apart, make_trainer
 
 GDES = {"generator.embeddings": "gdes"}
 ELECTRIC = {"objective.name": "electric"}
@@ -72,7 +72,7 @@ def test_under_gdes_the_residuals_start_at_zero_and_the_cut_out_model_is_the_tra
     assert not any(fresh["embeddings"][name].any() for name in ("tokens", "positions", "types"))
 
     params, pair = large_params(objective), objective.model.spec
-    detection = forward(objective, params, batch).details.detection
+    detection = forward(objective, params, batch).intermediates.detection
     alone = {"params": discriminator_params(pair, params)}
     logits = jax.jit(Discriminator(pair.discriminator).apply)(
         alone, detection.corrupted, *batch[1:3]
@@ -82,8 +82,10 @@ def test_under_gdes_the_residuals_start_at_zero_and_the_cut_out_model_is_the_tra
 
 @pytest.mark.parametrize(("changes", "alone"), [({}, False), (GDES, True)])
 def test_under_gdes_each_network_is_clipped_alone(changes, alone):
-    config = recipe(changes | {"optimizer.name": "paper_adam", "optimizer.weight_decay": 0})
-    rule = direction(config.optimizer, generator_apart(config, pair_spec(config, 200)))
+    objective = make_objective(
+        changes | {"optimizer.name": "paper_adam", "optimizer.weight_decay": 0}
+    )
+    rule = direction(objective.config.optimizer, objective.optimizer_groups())
 
     def generator_update(other):
         tree = {
@@ -97,10 +99,10 @@ def test_under_gdes_each_network_is_clipped_alone(changes, alone):
 
 def test_the_generator_can_have_its_own_optimizer():
     own = {"generator.optimizer.name": "adamw", "generator.optimizer.learning_rate": 3e-2}
-    config = recipe(
+    objective = make_objective(
         own | {"optimizer.name": "muon", "optimizer.weight_decay": 0, "optimizer.layer_decay": 0.5}
     )
-    rule = direction(config.optimizer, generator_apart(config, pair_spec(config, 200)))
+    rule = direction(objective.config.optimizer, objective.optimizer_groups())
     block = {"block_0": {"kernel": np.diag(np.float32([3, 4]))}}
     tree = {"generator": block, "discriminator": block}
     updates = flatten_dict(rule.update(tree, rule.init(tree), tree)[0])
@@ -124,15 +126,15 @@ def test_a_uniform_generator_has_no_weights_and_samples_every_token_alike():
     objective = make_objective({"generator.kind": "uniform", "objective.selection_rate": 0.5})
     params = large_params(objective)
     assert "generator" not in params
-    masked, _, verdicts, _ = forward(objective, params, make_batch([[62]] * 200, 64)).details
-    counts = np.bincount(verdicts.samples[masked.used])
-    assert not verdicts.right.any()
+    masked, _, outputs, _ = forward(objective, params, make_batch([[62]] * 200, 64)).intermediates
+    counts = np.bincount(outputs.samples[masked.used])
+    assert not outputs.right.any()
     assert len(counts) == VOCABULARY.size and stats.chisquare(counts).pvalue > 1e-3
 
 
 def test_a_frozen_generator_stays_bit_identical_and_has_no_optimizer_state_or_dropout():
-    config = recipe({"generator.kind": "frozen", "model.dropout": 0.5})
-    trainer, batch = make_trainer(config, pair_spec(config, 200), VOCABULARY), uneven_batch(8)
+    objective = make_objective({"generator.kind": "frozen", "model.dropout": 0.5})
+    trainer, batch = make_trainer(objective), uneven_batch(8)
     state = trainer.init(0)
     before = trainer.layout.to_host(state.params)
     after = trainer.layout.to_host(trainer.step(state, batch)[0])
@@ -152,8 +154,8 @@ def test_the_temperature_falls_exponentially_and_samples_follow_it():
     params["generator"]["head"]["bias"][[7, 8]] = [0, 2]
     batch = make_batch([[62]] * 100, 64)
     for step, temperature in [(0, 3), (100, 1 + 2 / np.e), (None, 1)]:
-        masked, _, verdicts, _ = forward(objective, params, batch, step).details
-        eights = verdicts.samples[masked.used] == 8
+        masked, _, outputs, _ = forward(objective, params, batch, step).intermediates
+        eights = outputs.samples[masked.used] == 8
         test = stats.binomtest(eights.sum(), len(eights), special.expit(2 / temperature))
         assert test.pvalue > 1e-3
 
@@ -211,4 +213,4 @@ def test_electrics_logit_is_the_energy_plus_log_q_plus_the_odds_of_noise():
 )
 def test_combinations_that_make_no_sense_are_refused(changes, named):
     with pytest.raises(UserError, match=f"does not go with .*{named}"):
-        pair_spec(recipe(changes), 200)
+        fresh_networks(recipe(changes), 200)

@@ -8,15 +8,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from flax.traverse_util import flatten_dict, unflatten_dict
 from runs import assert_identical, metrics, pretrain_arguments, saved_state
 from small_steps import assert_close, recipe
 
 import rtd_jax
 from rtd_jax.errors import UserError
-from rtd_jax.nn.pair import RTD, discriminator_params, generator_params
-from rtd_jax.objectives.catalog import make_objective
-from rtd_jax.workflows.initialising import starting_point
-from rtd_jax.workflows.loading import load_model
+from rtd_jax.inference.loading import load_model
+from rtd_jax.objectives.catalog import objective_class
 
 TEXT = "The function returns a new list."
 
@@ -103,15 +102,10 @@ def test_several_steps_in_a_call_change_no_result(pretrain, smoke_run):
 )
 def test_every_method_continues_from_a_models_own_encoder(changes, smoke_run):
     config, model = recipe(changes), load_model(smoke_run)
-    pair, given = starting_point(config, model)
-    objective = make_objective(RTD(pair), config.objective, model.tokenizer.vocabulary)
-    shapes = dict(jax.tree.leaves_with_path(jax.eval_shape(objective.init, jax.random.key(0))))
-    assert all(shapes[path].shape == leaf.shape for path, leaf in jax.tree.leaves_with_path(given))
-    if pair.kind == "alone":
-        start = generator_params(pair, given)
-    else:
-        start = discriminator_params(
-            pair, given | {"discriminator": {"head": {}} | given["discriminator"]}
-        )
+    networks, given = objective_class(config).from_pretrained(config, model, None)
+    objective = objective_class(config)(config, networks, model.tokenizer.vocabulary)
+    shapes = flatten_dict(jax.eval_shape(objective.init, jax.random.key(0)))
+    assert all(shapes[path].shape == leaf.shape for path, leaf in flatten_dict(given).items())
+    start = objective.trained_networks(unflatten_dict(shapes | flatten_dict(given)))[0].params
     for part in ("embeddings", "encoder"):
         assert_close(start[part], model.network.params[part], 1e-7)

@@ -9,18 +9,20 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from small_steps import small_spec
 from task_files import squad, tokenizer, write
 
-from rtd_jax import hub
-from rtd_jax.config import ReadConfig
+from rtd_jax.checkpoints.metadata import Metadata
+from rtd_jax.config.settings import ReadConfig
 from rtd_jax.errors import UserError
-from rtd_jax.nn.networks import build
-from rtd_jax.specs import NetworkSpec
-from rtd_jax.training.metrics import read_metrics
-from rtd_jax.workflows.exporting import export
-from rtd_jax.workflows.finetuning import finetune
-from rtd_jax.workflows.loading import load_model
-from rtd_jax.workflows.predicting import predict, read_inputs
+from rtd_jax.inference.export import export
+from rtd_jax.inference.loading import load_model
+from rtd_jax.inference.predict import predict, read_inputs
+from rtd_jax.models.bert import Bert
+from rtd_jax.models.conversion import write_network
+from rtd_jax.models.network import Network
+from rtd_jax.models.stored import TrainedNetwork
+from rtd_jax.runs.finetune import finetune
 
 QUICK = {"train.epochs": 20, "train.batch_size": 8, "train.dropout": 0}
 QUICK |= {"optimizer.learning_rate": 0.01, "checkpoint.every_steps": 30}
@@ -30,13 +32,13 @@ FILLERS = [" ".join(words) for words in itertools.product(["the", "film", "plot"
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     folder, vocabulary = tmp_path_factory.mktemp("base"), tokenizer().vocabulary
-    spec = NetworkSpec("bert", vocabulary.size, 1, 16, 1, 16, 16, max_positions=16)
-    shapes = jax.eval_shape(build(spec).init, jax.random.key(0), np.ones((1, 2), int))["params"]
+    spec = small_spec(Bert, vocabulary.size, heads=1, feed_forward_width=16, max_positions=16)
+    shapes = jax.eval_shape(Network(spec).init, jax.random.key(0), np.ones((1, 2), int))["params"]
     random = np.random.default_rng(0)
     params = jax.tree.map_with_path(
         lambda path, leaf: random.normal(path[-1].key == "scale", 0.1, leaf.shape), shapes
     )
-    hub.write_network(folder, hub.Network(spec, params), vocabulary)
+    write_network(folder, TrainedNetwork(spec, params), vocabulary)
     tokenizer().save(folder)
     return folder
 
@@ -77,8 +79,8 @@ def test_seeds_give_a_median_and_a_spread_and_each_is_a_model(reviews):
     assert result["spread"]["loss"] == pytest.approx(np.std(losses, ddof=1))
     for seed in (0, 2):
         run = load_model(result["seeds"][seed]["workdir"]).run
-        assert run.record.config["seed"] == seed
-        assert read_metrics(run.folder)[-1]["loss"] == losses[seed]
+        assert run.record.config.seed == seed
+        assert run.metrics[-1]["loss"] == losses[seed]
     assert result["seeds"][0]["workdir"] == result["workdir"]
 
 
@@ -136,7 +138,7 @@ def test_each_line_or_record_of_a_file_gets_one_prediction(reviews, tmp_path):
 
 
 def test_a_tab_makes_a_pair_for_a_model_that_was_tuned_elsewhere(reviews, tmp_path):
-    stored = replace(load_model(reviews[0]["workdir"]), run=None)
+    stored = replace(load_model(reviews[0]["workdir"]), metadata=Metadata())
     inputs = read_inputs(stored, write(tmp_path, "a.txt", "film\tgood\nplot\n"), ReadConfig())
     assert [example.texts for example in inputs] == [("film", "good"), ("plot",)]
 
@@ -181,7 +183,7 @@ def test_a_reader_answers_or_abstains_by_its_stored_threshold(base, tmp_path):
     assert (result["exact_match"], result["f1"]) == (1, 1)
 
     stored = load_model(tmp_path / "run")
-    threshold = stored.run.record.notes["task"]["no_answer_threshold"]
+    threshold = stored.metadata.task.no_answer_threshold
     assert threshold == result["no_answer_threshold"] != 0
     table = write(tmp_path, "a.csv", "context,question\nthe film Rome,Where\nthe film Anna,Where\n")
     inputs = read_inputs(stored, table, ReadConfig())

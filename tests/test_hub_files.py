@@ -13,9 +13,11 @@ import torch
 from hub_models import assert_same, reference, save
 from safetensors.torch import load_file, save_file
 
-from rtd_jax import hub
 from rtd_jax.errors import UserError
-from rtd_jax.storage import Folder
+from rtd_jax.hub.downloads import fetch
+from rtd_jax.inference.model import load
+from rtd_jax.models.conversion import read_network
+from rtd_jax.storage.folder import Folder
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +53,7 @@ def as_pickle(folder, content, zipped=True):
 
 
 def assert_reads_as(folder, original):
-    network, expected = hub.read_network(folder), hub.read_network(original)
+    network, expected = read_network(folder), read_network(original)
     assert network.spec == expected.spec
     assert_same(network.params, expected.params)
 
@@ -75,7 +77,7 @@ def test_a_pickle_that_holds_code_is_refused_and_not_run(zipped, folder, tmp_pat
 
     as_pickle(folder, {"weight": MakesAFile()}, zipped)
     with pytest.raises(UserError, match=r"pytorch_model\.bin.*io\.open"):
-        hub.read_network(folder)
+        read_network(folder)
     assert not (tmp_path / "made").exists()
 
 
@@ -87,7 +89,7 @@ def test_a_truncated_file_is_named(form, keep, model, folder):
         path = as_pickle(folder, model.state_dict(), form == "zip")
     path.write_bytes(path.read_bytes()[: -30 if keep < 0 else keep])
     with pytest.raises(UserError, match=f"{path.name} cannot be read"):
-        hub.read_network(folder)
+        read_network(folder)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +102,7 @@ def test_a_truncated_file_is_named(form, keep, model, folder):
 def test_a_file_that_holds_no_weights_is_explained(content, message, folder):
     as_pickle(folder, {}).write_bytes(content)
     with pytest.raises(UserError, match=message):
-        hub.read_network(folder)
+        read_network(folder)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -119,7 +121,7 @@ def test_shards_are_joined_and_a_lost_one_is_named(model, original, tmp_path):
     lost = sorted(tmp_path.glob("model-*.safetensors"))[1]
     lost.unlink()
     with pytest.raises(UserError, match=lost.name):
-        hub.read_network(tmp_path)
+        read_network(tmp_path)
 
 
 def test_the_first_releases_names_and_config_are_understood(model, folder, original):
@@ -132,7 +134,7 @@ def test_the_first_releases_names_and_config_are_understood(model, folder, origi
 
 
 def test_an_unused_pooler_is_kept_for_fine_tuning(model, original):
-    pooler = hub.read_network(original).params["pooler"]
+    pooler = read_network(original).params["pooler"]
     np.testing.assert_array_equal(pooler["kernel"], model.bert.pooler.dense.weight.detach().T)
 
 
@@ -148,7 +150,7 @@ def test_a_modernbert_config_from_transformers_4_is_understood(tmp_path):
     save(reference("ModernBertModel", num_hidden_layers=4), tmp_path)
     old = {"global_attn_every_n_layers": 2, "local_rope_theta": 7, "global_rope_theta": 11.0}
     edit_config(tmp_path, drop={"layer_types", "rope_parameters"}, **old)
-    spec = hub.read_network(tmp_path).spec
+    spec = read_network(tmp_path).spec
     assert (spec.local_layers, spec.local_rope_base, spec.global_rope_base) == ((1, 3), 7, 11)
 
 
@@ -166,7 +168,7 @@ def test_a_modernbert_config_from_transformers_4_is_understood(tmp_path):
 def test_a_tensor_that_does_not_fit_is_named(name, tensor, message, folder):
     edit_tensors(folder, {name if name.startswith("cls") else f"bert.{name}": tensor})
     with pytest.raises(UserError, match=message) as error:
-        hub.read_network(folder)
+        read_network(folder)
     assert name in str(error.value)
     assert str(folder) in str(error.value)
 
@@ -184,7 +186,7 @@ def test_a_tensor_that_does_not_fit_is_named(name, tensor, message, folder):
         ("BertForTokenClassification", "architectures", None),
         ("BertForTokenClassification", "id2label", {"1": "a", "2": "b"}),
         ("BertForTokenClassification", "id2label", ["a", "b"]),
-        ("BertForSequenceClassification", "problem_type", "multi_label_classification"),
+        ("BertForSequenceClassification", "problem_type", "regression"),
         ("ModernBertModel", "norm_bias", True),
         ("ModernBertModel", "layer_types", ["full_attention"]),
         ("ModernBertModel", "rope_parameters", {"full_attention": {"rope_type": "yarn"}}),
@@ -194,18 +196,24 @@ def test_an_unsupported_setting_is_refused_by_name(class_name, key, value, tmp_p
     reference(class_name).save_pretrained(tmp_path)
     edit_config(tmp_path, **{key: value})
     with pytest.raises(UserError, match=rf"config\.json: .*{key}"):
-        hub.read_network(tmp_path)
+        read_network(tmp_path)
+
+
+def test_a_head_that_no_task_can_decode_predicts_nothing(tmp_path):
+    model = reference("BertForSequenceClassification", problem_type="multi_label_classification")
+    with pytest.raises(UserError, match="multi_label_classification"):
+        load(save(model, tmp_path)).predict("the meal")
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
 def test_a_lost_file_is_named(name, folder):
     (folder / name).unlink()
     with pytest.raises(UserError, match=re.escape(name)):
-        hub.read_network(folder)
+        read_network(folder)
 
 
 def test_rows_for_alignment_are_zero_and_everything_is_float32(original):
-    network = hub.read_network(original)
+    network = read_network(original)
     assert network.params["embeddings"]["tokens"].shape == (128, 32)
     assert not network.params["embeddings"]["tokens"][network.spec.vocab_size :].any()
     assert {leaf.dtype for leaf in jax.tree.leaves(network.params)} == {np.dtype("float32")}
@@ -230,20 +238,20 @@ def downloads(monkeypatch, tmp_path):
 
 
 def test_weights_are_downloaded_only_when_wanted(downloads):
-    assert not (hub.fetch("me/old", weights=False) / "pytorch_model.bin").exists()
-    assert (hub.fetch("me/old") / "pytorch_model.bin").exists()
+    assert not (fetch("me/old", weights=False) / "pytorch_model.bin").exists()
+    assert (fetch("me/old") / "pytorch_model.bin").exists()
 
 
 def test_an_unknown_hub_name_gets_a_message_of_one_line(downloads):
     with pytest.raises(UserError, match=r"^There is no folder 'me/olf'.*404.*login$"):
-        hub.fetch("me/olf")
+        fetch("me/olf")
 
 
 @pytest.mark.parametrize("name", ["runs/tini", "./tiny", "a/b/c", "tiny/", "my model", ""])
 def test_a_mistyped_path_is_not_looked_up_on_the_hub(name, downloads, tmp_path):
     (tmp_path / "runs/tiny").mkdir(parents=True)
     with pytest.raises(UserError, match="There is no folder") as error:
-        hub.fetch(name)
+        fetch(name)
     assert not downloads
     assert ("Did you mean 'runs/tiny'?" in str(error.value)) == (name == "runs/tini")
 
@@ -254,4 +262,4 @@ def test_a_model_in_an_object_store_is_read(original, bucket):
     for path in original.iterdir():
         remote.push(path.name)
     shutil.rmtree(remote.path)
-    assert_reads_as(hub.fetch(str(remote)), original)
+    assert_reads_as(fetch(str(remote)), original)

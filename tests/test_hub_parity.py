@@ -19,54 +19,57 @@ from hub_models import (
     shapes,
 )
 
-from rtd_jax import hub
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import UserError
-from rtd_jax.nn.networks import build
+from rtd_jax.hub.downloads import fetch
+from rtd_jax.models.conversion import hub_tensors, read_network, write_network
+from rtd_jax.models.network import Network
+from rtd_jax.models.stored import TrainedNetwork
 
 PAIR = ("the chef cooked Şirket, möchte.", "the meal ılık")  # longer than the local window
 THREE = {"id2label": {0: "no", 1: "B-CASE-NO", 2: "ja, schön"}}
+SEQUENCE, TOKEN = "sequence_classification", "token_classification"
 CASES = [
     ("ElectraModel", "none", {}),
     ("ElectraForPreTraining", "rtd", {}),
     ("ElectraForPreTraining", "rtd", {"embedding_size": 32}),
     ("ElectraForMaskedLM", "mlm", {"hidden_size": 8}),
-    ("ElectraForSequenceClassification", "classification", THREE),
-    ("ElectraForSequenceClassification", "regression", {"num_labels": 1}),
-    ("ElectraForTokenClassification", "tagging", THREE),
-    ("ElectraForQuestionAnswering", "qa", {}),
+    ("ElectraForSequenceClassification", SEQUENCE, THREE),
+    ("ElectraForSequenceClassification", SEQUENCE, {"num_labels": 1}),
+    ("ElectraForTokenClassification", TOKEN, THREE),
+    ("ElectraForQuestionAnswering", "question_answering", {}),
     ("BertModel", "none", {}),
     ("BertForMaskedLM", "mlm", {}),
-    ("BertForSequenceClassification", "classification", {}),
-    ("BertForSequenceClassification", "regression", {"num_labels": 1}),
-    ("BertForTokenClassification", "tagging", THREE),
-    ("BertForQuestionAnswering", "qa", {}),
+    ("BertForSequenceClassification", SEQUENCE, {}),
+    ("BertForSequenceClassification", SEQUENCE, {"num_labels": 1}),
+    ("BertForTokenClassification", TOKEN, THREE),
+    ("BertForQuestionAnswering", "question_answering", {}),
     ("ModernBertModel", "none", {}),
     ("ModernBertForMaskedLM", "mlm", {}),
-    ("ModernBertForSequenceClassification", "classification", THREE),
+    ("ModernBertForSequenceClassification", SEQUENCE, THREE),
     (
         "ModernBertForSequenceClassification",
-        "regression",
+        SEQUENCE,
         {"num_labels": 1, "classifier_pooling": "mean"},
     ),
-    ("ModernBertForTokenClassification", "tagging", THREE),
-    ("ModernBertForQuestionAnswering", "qa", {}),
+    ("ModernBertForTokenClassification", TOKEN, THREE),
+    ("ModernBertForQuestionAnswering", "question_answering", {}),
 ]
 every_class = pytest.mark.parametrize(("class_name", "head", "settings"), CASES)
 
 
 @functools.cache
 def compiled(spec):
-    return jax.jit(build(spec).apply)
+    return jax.jit(Network(spec).apply)
 
 
 def ours(network, tokenizer, texts=PAIR):
     """Our outputs for a pair, in a row that ends in padding."""
-    tokens, types = tokenizer.frame(*tokenizer.encode(texts))
+    tokens, types = tokenizer.add_special_tokens(*tokenizer.encode(texts))
     rows = [tokens, np.ones_like(tokens), types]
     rows = [np.pad(row, (0, POSITIONS - len(row)))[None] for row in rows]
     outputs = np.asarray(compiled(network.spec)({"params": network.params}, *rows))[0]
-    whole_text = network.spec.head in ("classification", "regression")
+    whole_text = network.spec.head == SEQUENCE
     return outputs[0] if whole_text else outputs[: len(tokens)]
 
 
@@ -83,24 +86,26 @@ def assert_close(actual, expected):
 
 
 def write(network, tokenizer, folder):
-    hub.write_network(folder, network, tokenizer.vocabulary)
-    tokenizer.save(folder, token_types=not network.spec.modern)
+    write_network(folder, network, tokenizer.vocabulary)
+    tokenizer.save(folder, token_types=network.spec.reads_token_types)
     return folder
 
 
 def invented(folder, **changes):
     """A network that was never in transformers, of the same shape as the folder's."""
-    spec = replace(hub.read_network(folder).spec, **changes)
-    return hub.Network(spec, random_params(spec)), Tokenizer.load(folder)
+    spec = replace(read_network(folder).spec, **changes)
+    return TrainedNetwork(spec, random_params(spec)), Tokenizer.load(folder)
 
 
 @every_class
 def test_an_imported_model_gives_transformers_logits(class_name, head, settings, tmp_path):
     model = reference(class_name, **settings)
-    network = hub.read_network(save(model, tmp_path))
+    network = read_network(save(model, tmp_path))
 
     assert network.spec.head == head
-    if head in ("classification", "tagging"):
+    if settings.get("num_labels") == 1:
+        assert network.spec.problem_type == "regression"
+    elif head in (SEQUENCE, TOKEN):
         assert network.spec.labels == tuple(model.config.id2label.values())
     used = {name: part for name, part in network.params.items() if name != "pooler"}
     assert jax.tree.map(np.shape, used) == jax.tree.map(np.shape, shapes(network.spec))
@@ -112,13 +117,13 @@ def test_an_export_gives_our_logits_and_comes_back_unchanged(class_name, head, s
     source = save(reference(class_name, **settings), tmp_path / "source")
     network, tokenizer = invented(source)
     if class_name == "BertModel":
-        network.params["pooler"] = hub.read_network(source).params["pooler"]
+        network.params["pooler"] = read_network(source).params["pooler"]
     out = write(network, tokenizer, tmp_path / "out")
 
     model = load_stock(out)
     assert type(model).__name__ == class_name
     assert_close(ours(network, tokenizer), theirs(model, out))
-    back = hub.read_network(out)
+    back = read_network(out)
     assert back.spec == network.spec
     assert_same(back.params, network.params)
 
@@ -129,12 +134,12 @@ def test_a_modern_discriminator_is_a_stock_body_that_keeps_its_head(tmp_path):
 
     extra = {f"rtd_head.{x}.{y}" for x in ("dense", "output") for y in ("weight", "bias")}
     hidden = torch.tensor(theirs(load_stock(out, unexpected=extra), out))
-    head = {name: torch.tensor(tensor) for name, tensor in hub.to_tensors(network).items()}
+    head = {name: torch.tensor(tensor) for name, tensor in hub_tensors(network).items()}
     linear, gelu = torch.nn.functional.linear, torch.nn.functional.gelu
     hidden = gelu(linear(hidden, head["rtd_head.dense.weight"], head["rtd_head.dense.bias"]))
     logits = linear(hidden, head["rtd_head.output.weight"], head["rtd_head.output.bias"])
     assert_close(ours(network, tokenizer), logits[:, 0].numpy())
-    back = hub.read_network(out)
+    back = read_network(out)
     assert back.spec == network.spec
     assert_same(back.params, network.params)
 
@@ -149,7 +154,7 @@ def test_a_linear_generator_is_a_token_classifier_over_the_vocabulary(tmp_path):
     out = write(network, tokenizer, tmp_path / "out")
 
     assert_close(ours(network, tokenizer), theirs(load_stock(out), out))
-    back = hub.read_network(out)
+    back = read_network(out)
     assert back.spec == network.spec
     assert_same(back.params, network.params)
 
@@ -163,8 +168,8 @@ def test_a_modern_linear_generator_is_refused_and_nothing_is_written(tmp_path):
 
 def test_released_bert_tiny_gives_transformers_logits():
     name = "google/bert_uncased_L-2_H-128_A-2"
-    folder = hub.fetch(name)
+    folder = fetch(name)
     texts = ("The Chef cooked the unbelievable crème brûlée.", "It was served at 8pm!")
     expected = theirs(transformers.BertForMaskedLM.from_pretrained(folder).eval(), folder, texts)
 
-    assert_close(ours(hub.read_network(folder), Tokenizer.load(folder), texts), expected)
+    assert_close(ours(read_network(folder), Tokenizer.load(folder), texts), expected)

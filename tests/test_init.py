@@ -11,13 +11,12 @@ import torch
 from hub_models import TOKENS, assert_same, load_stock, reference, save
 
 import rtd_jax
-from rtd_jax.config import PretrainConfig
+from rtd_jax.config.parsing import flatten, update
+from rtd_jax.config.settings import PretrainConfig
 from rtd_jax.errors import UserError
-from rtd_jax.nn.pair import RTD
+from rtd_jax.inference.loading import load_model
+from rtd_jax.objectives.networks import RTD
 from rtd_jax.objectives.rtd import ReplacedTokenDetection
-from rtd_jax.recipes import flatten, update
-from rtd_jax.workflows.initialising import starting_point
-from rtd_jax.workflows.loading import load_model
 
 ROW = np.array([[0, 7, 8, 4, 7, 10, 2]])
 
@@ -35,13 +34,13 @@ def stored(tmp_path_factory):
 
 def start(config, model, generator=None):
     """The pair, its loaded weights, and the parts that start fresh. The weights must all fit."""
-    pair, params = starting_point(config, model, generator)
-    objective = ReplacedTokenDetection(RTD(pair), config.objective, model.tokenizer.vocabulary)
+    networks, params = ReplacedTokenDetection.from_pretrained(config, model, generator)
+    objective = ReplacedTokenDetection(config, networks, model.tokenizer.vocabulary)
     wanted = dict(flatten(jax.eval_shape(objective.init, jax.random.key(0))))
     loaded = dict(flatten(params))
     assert {key: wanted[key].shape for key in loaded} == jax.tree.map(np.shape, loaded)
     fresh = {".".join(key.split(".")[:2]) for key in wanted.keys() - loaded.keys()}
-    return pair, params, fresh
+    return objective.pair, params, fresh
 
 
 def assert_logits(ours, model):
@@ -137,7 +136,7 @@ def test_rows_beyond_the_tokenizer_cannot_be_sampled(stored):
 def test_a_generator_that_does_not_fit_is_refused(class_name, tokens, message, stored):
     discriminator = stored(reference("ElectraForPreTraining"))
     with pytest.raises(UserError, match=message):
-        starting_point(recipe(), discriminator, stored(reference(class_name), tokens=tokens))
+        start(recipe(), discriminator, stored(reference(class_name), tokens=tokens))
 
 
 def test_a_bert_trains_on_a_fresh_schedule_and_exports_as_electra(text_file, tmp_path):

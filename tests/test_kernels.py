@@ -7,23 +7,21 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import AbstractMesh, AxisType
-from small_steps import MODERN, assert_close, make_batch, make_objective, recipe
+from small_steps import assert_close, make_batch, recipe
 
-from rtd_jax.config import HardwareConfig
-from rtd_jax.nn import kernel_check
-from rtd_jax.nn.attention import Attention, plain_attention
-from rtd_jax.nn.kernels import choose_kernel, fused_attention
-from rtd_jax.nn.layers import Compute
+from rtd_jax.config.recipes import with_profile
+from rtd_jax.config.settings import HardwareConfig
+from rtd_jax.nn.attention import choice
+from rtd_jax.nn.attention.choice import AttentionNeeds, choose_kernel, compute_for
+from rtd_jax.nn.attention.fused import fused_attention
+from rtd_jax.nn.attention.layer import Attention, plain_attention
+from rtd_jax.nn.attention.mask import attention_mask
+from rtd_jax.nn.layers import ComputeOptions, Dense
 from rtd_jax.nn.randomness import Dropout
-from rtd_jax.nn.sight import sight
-from rtd_jax.recipes import with_profile
-from rtd_jax.specs import pair_spec
-from rtd_jax.training.parallel import AXIS, Layout
-from rtd_jax.workflows.hardware import compute_for
+from rtd_jax.objectives.catalog import fresh_networks
+from rtd_jax.training.parallel import AXIS, DeviceLayout
 
-SPEC = make_objective(
-    MODERN | {"model.width": 64, "model.local_window": 20}
-).model.spec.discriminator
+NEEDS = AttentionNeeds(head_width=32, dropout=0, window=20)
 SEGMENTS = make_batch([[5, 150, 60], [254]], length=256).segments
 DROPOUT = Dropout(np.array([[1, 2], [3, 4]], np.uint32))
 
@@ -31,10 +29,10 @@ DROPOUT = Dropout(np.array([[1, 2], [3, 4]], np.uint32))
 @pytest.mark.parametrize(
     ("kernel", "looks", "local"),
     [
-        ("splash", "both ways", False),
+        ("splash", "both", False),
         ("splash", "left", True),
-        ("cudnn", "both ways", False),
-        ("cudnn", "both ways", True),
+        ("cudnn", "both", False),
+        ("cudnn", "both", True),
         ("cudnn", "right", False),
     ],
 )
@@ -42,21 +40,21 @@ def test_a_kernel_gives_plain_attention_and_its_gradient_on_packed_rows(kernel, 
     *qkv, slope = np.random.default_rng(0).normal(size=(4, 2, 256, 2, 32)).astype(np.float32)
 
     def run(attend, qkv):
-        seen = sight(SPEC, SEGMENTS, looks, local=local)
+        seen = attention_mask(SEGMENTS, looks, 20 if local else None)
         output, pull = jax.vjp(lambda qkv: attend(*qkv, seen), qkv)
         return output, pull(slope)
 
-    fused = partial(fused_attention, compute=Compute(kernel=kernel, interpret=True))
+    fused = partial(fused_attention, compute=ComputeOptions(kernel=kernel, interpret=True))
     unfused = partial(plain_attention, dropout=Dropout(None), rate=0)
     assert_close(*(jax.jit(partial(run, attend))(qkv) for attend in (fused, unfused)), 1e-5)
 
 
 def test_a_kernel_is_given_each_devices_own_rows():
-    layout = Layout("jit", AbstractMesh((2,), (AXIS,), axis_types=(AxisType.Auto,)))
+    layout = DeviceLayout("jit", AbstractMesh((2,), (AXIS,), axis_types=(AxisType.Auto,)))
 
     def attend(x):
-        seen = sight(SPEC, SEGMENTS, "both ways", local=False)
-        return fused_attention(x, x, x, seen, Compute(kernel="splash"))
+        seen = attention_mask(SEGMENTS)
+        return fused_attention(x, x, x, seen, ComputeOptions(kernel="splash"))
 
     traced = jax.make_jaxpr(layout._on_mesh(attend))(np.ones((2, 256, 2, 32), np.float32))
     [split] = [each for each in traced.eqns if each.primitive.name == "shard_map"]
@@ -65,16 +63,18 @@ def test_a_kernel_is_given_each_devices_own_rows():
 
 @pytest.mark.parametrize("kernel", ["cudnn", "splash"])
 def test_a_kernel_without_dropout_never_leaves_it_out(kernel):
-    layer = Attention(replace(SPEC, attention_dropout=0.1), Compute(kernel=kernel))
-    inputs = np.ones((2, 256, 64)), sight(SPEC, SEGMENTS, "both ways", local=False), DROPOUT
+    layer = Attention(
+        2, 0.1, lambda width, name: Dense(width, name=name), ComputeOptions(kernel=kernel)
+    )
+    inputs = np.ones((2, 256, 64)), attention_mask(SEGMENTS), DROPOUT
     variables = jax.eval_shape(layer.init, jax.random.key(0), *inputs)
     with pytest.raises(ValueError, match="no dropout"):
         jax.eval_shape(layer.apply, variables, *inputs)
 
 
 def test_plain_attention_in_bfloat16_keeps_no_table_for_the_backward_pass():
-    layer = Attention(replace(SPEC, attention_dropout=0.1), Compute())
-    others = sight(SPEC, SEGMENTS, "both ways", local=False), DROPOUT
+    layer = Attention(2, 0.1, lambda width, name: Dense(width, name=name), ComputeOptions())
+    others = attention_mask(SEGMENTS), DROPOUT
 
     def tables(dtype):
         x = np.ones((2, 256, 64), dtype)
@@ -82,34 +82,31 @@ def test_plain_attention_in_bfloat16_keeps_no_table_for_the_backward_pass():
         pull = jax.eval_shape(
             lambda v: jax.vjp(lambda v: layer.apply(v, x, *others), v)[1], variables
         )
-        return [each.shape for each in jax.tree.leaves(pull)].count((2, SPEC.heads, 256, 256))
+        return [each.shape for each in jax.tree.leaves(pull)].count((2, 2, 256, 256))
 
     assert tables(jax.numpy.bfloat16) == 0 < tables(np.float32)
 
 
 def test_a_kernel_that_is_wrong_or_does_not_run_gives_way_to_plain_attention(monkeypatch, caplog):
-    spec = replace(SPEC, attention_dropout=0)
-    working = Compute(kernel="cudnn", interpret=True)
-    assert kernel_check.kernel_fault(spec, working, 64) is None
+    working = ComputeOptions(kernel="cudnn", interpret=True)
+    assert choice.kernel_fault(NEEDS, working, 64) is None
     settings = HardwareConfig("gpu", "bfloat16", attention="fused")
-    assert compute_for(settings, [spec], 64).kernel == "plain"  # a CPU cannot run it uninterpreted
+    assert compute_for(settings, [NEEDS], 64).kernel == "plain"  # a CPU cannot run it uninterpreted
     assert "does not run here" in caplog.text
 
     def ignoring_documents(query, key, value, seen, compute):
         everything = seen.replace(visible=seen.visible | True)
         return plain_attention(query, key, value, everything, Dropout(None), 0)
 
-    monkeypatch.setattr(kernel_check, "fused_attention", ignoring_documents)
-    assert "differs from plain attention" in kernel_check.kernel_fault(spec, working, 64)
+    monkeypatch.setattr(choice, "fused_attention", ignoring_documents)
+    assert "differs from plain attention" in choice.kernel_fault(NEEDS, working, 64)
 
 
 def chosen(name, platform, length=128, changes=None, **settings):
     config = recipe(changes or {}, name)
     hardware = with_profile(config.hardware, platform, length=length, width=256, layers=12)
-    pair = pair_spec(config, 1000)
-    return choose_kernel(
-        replace(hardware, **settings), [pair.generator, pair.discriminator], length
-    )
+    needs = [spec.attention_needs for spec in fresh_networks(config, 1000).specs.values()]
+    return choose_kernel(replace(hardware, **settings), needs, length)
 
 
 @pytest.mark.parametrize("name", ["modern_small", "modern_base"])

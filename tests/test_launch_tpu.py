@@ -19,8 +19,8 @@ from launching import (
 )
 from stand_in_gcloud import Cloud, parse
 
-from rtd_jax.storage import Folder
-from rtd_jax.training.checkpoints import Checkpoints
+from rtd_jax.checkpoints.saving import Checkpoints
+from rtd_jax.storage.folder import Folder
 
 HOSTS = ("worker-0", "worker-1")
 TRAINING = ["pretrain", "--workdir", "standin://bucket/run"]

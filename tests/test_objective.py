@@ -21,7 +21,7 @@ from small_steps import (
 import rtd_jax
 from rtd_jax.objectives.evaluation import Evaluation, auc
 from rtd_jax.objectives.health import COLLAPSED, STALLED, diagnose
-from rtd_jax.training.parallel import Layout
+from rtd_jax.training.parallel import DeviceLayout
 
 HANDBOOK = {"model.layers": 1, "model.width": 32, "generator.layers": 1}
 
@@ -93,7 +93,7 @@ def test_rows_with_nothing_to_mask_add_nothing_to_the_generator(name, changes):
     params, batch = large_params(objective), make_batch([[46], [0], []], length=48)
     outcome, gradients = differentiate(objective, params, batch)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((outcome.loss, gradients)))
-    used, losses = outcome.details.masked.used, outcome.details.verdicts.losses
+    used, losses = outcome.intermediates.masked.used, outcome.intermediates.outputs.losses
     assert used[0].any() and not used[1:].any()
     assert outcome.sums["generator_loss"] == pytest.approx(losses[0][used[0]].sum())
 
@@ -107,7 +107,7 @@ def test_a_generator_that_is_always_right_replaces_nothing_unless_it_must(disall
     objective, batch = make_objective({"objective.disallow_correct": disallow}), uneven_batch(8)
     batch.tokens[batch.tokens > 4] = 77
     outcome, _ = differentiate(objective, always_sampling(objective, 77), batch)
-    steps = outcome.details
+    steps = outcome.intermediates
     assert outcome.sums["right"] == steps.masked.selected.sum() > 0
     assert (steps.detection.replaced == (steps.masked.selected & disallow)).all()
 
@@ -117,7 +117,7 @@ def test_sampling_a_special_token_changes_neither_attention_nor_weights(token):
     objective, batch = make_objective(), uneven_batch(8)
     params = always_sampling(objective, token)
     outcome, _ = differentiate(objective, params, batch, train=False)
-    steps, real = outcome.details, batch.segments > 0
+    steps, real = outcome.intermediates, batch.segments > 0
     assert (steps.detection.corrupted[steps.masked.selected] == token).all()
     assert outcome.sums["token_count"] == real.sum()
     assert outcome.sums["discriminator_loss"] == pytest.approx(steps.detection.losses[real].sum())
@@ -137,17 +137,17 @@ def test_rows_added_for_alignment_are_never_sampled():
     params = always_sampling(objective, slice(VOCABULARY.size, None))
     assert len(params["embeddings"]["tokens"]) == 256
     outcome, _ = differentiate(objective, params, uneven_batch(8), train=False)
-    assert outcome.details.verdicts.samples.max() < VOCABULARY.size
+    assert outcome.intermediates.outputs.samples.max() < VOCABULARY.size
 
 
 def test_the_handbook_samples_with_dropout_off():
     objective, batch = make_objective(HANDBOOK, "handbook"), uneven_batch(16)
     training, evaluating = (
-        differentiate(objective, large_params(objective), batch, train)[0].details
+        differentiate(objective, large_params(objective), batch, train)[0].intermediates
         for train in (True, False)
     )
     assert (training.detection.corrupted == evaluating.detection.corrupted).all()
-    assert not np.allclose(training.verdicts.losses, evaluating.verdicts.losses, atol=1e-2)
+    assert not np.allclose(training.outputs.losses, evaluating.outputs.losses, atol=1e-2)
 
 
 @pytest.mark.parametrize("changes", [{}, MODERN])
@@ -171,9 +171,11 @@ def test_bfloat16_computes_nearly_the_same_over_float32_weights_and_losses(chang
         outcome, gradients = differentiate(
             objective, always_sampling(objective, 9), uneven_batch(8)
         )
-        assert outcome.details.guesses.states.dtype == ("float32" if platform == "cpu" else dtype)
+        assert outcome.intermediates.guesses.states.dtype == (
+            "float32" if platform == "cpu" else dtype
+        )
         floats = jax.tree.leaves(
-            (outcome.loss, outcome.sums, outcome.details.detection.logits, gradients)
+            (outcome.loss, outcome.sums, outcome.intermediates.detection.logits, gradients)
         )
         assert {leaf.dtype for leaf in floats} == {np.dtype("float32")}
         flat = np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(gradients)])
@@ -203,7 +205,7 @@ def test_a_discriminator_that_always_says_original_is_exposed():
     def take(numbers):
         return jax.tree.map(lambda x: x[numbers], batch)
 
-    figures = Evaluation(objective, Layout("jit"), take, count=16, rows_per_device=8)(params)
+    figures = Evaluation(objective, DeviceLayout("jit"), take, count=16, rows_per_device=8)(params)
     share = figures["share_replaced"]
     assert figures["discriminator_auc"] == figures["random_swap_auc"] == 0.5
     assert figures["recall"] == 0

@@ -5,8 +5,8 @@ import zipfile
 
 from runs import TESTS, pretrain_arguments, saved_steps
 
-FROM_THE_WHEEL = """import sys, rtd_jax.cli, rtd_jax.recipes
-assert str(rtd_jax.recipes._CONFIGS).startswith(sys.argv[1])
+FROM_THE_WHEEL = """import sys, rtd_jax.cli, rtd_jax.config.recipes
+assert str(rtd_jax.config.recipes._CONFIGS).startswith(sys.argv[1])
 status = rtd_jax.cli.main(sys.argv[2:])
 assert not {"torch", "transformers", "tensorflow"} & set(sys.modules)
 sys.exit(status)"""

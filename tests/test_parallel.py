@@ -19,17 +19,16 @@ from runs import (
 )
 from small_steps import assert_close, make_feed, make_objective, recipe, uneven_batch
 
-from rtd_jax.batch import Batch, Vocabulary
-from rtd_jax.config import OptimizerConfig
-from rtd_jax.nn.kernels import choose_kernel
-from rtd_jax.nn.layers import Compute
-from rtd_jax.nn.pair import RTD as Networks
+from rtd_jax.config.recipes import with_profile
+from rtd_jax.config.settings import OptimizerConfig
+from rtd_jax.data.batch import Batch, Vocabulary
+from rtd_jax.nn.attention.choice import choose_kernel
+from rtd_jax.nn.layers import ComputeOptions
+from rtd_jax.objectives.catalog import fresh_networks
 from rtd_jax.objectives.rtd import ReplacedTokenDetection
-from rtd_jax.recipes import with_profile
-from rtd_jax.specs import pair_spec
-from rtd_jax.storage import Folder
-from rtd_jax.training.parallel import AXIS, Layout
-from rtd_jax.training.step import Feed, Step
+from rtd_jax.storage.folder import Folder
+from rtd_jax.training.parallel import AXIS, DeviceLayout
+from rtd_jax.training.step import StepInput, TrainStep
 from rtd_jax.training.trainer import largest_divisor
 
 MODES = ("pmap", "jit", "fsdp")
@@ -98,20 +97,18 @@ def lowered(config, mode, platform):
     rows, length = config.train.batch_size, config.train.sequence_length
     sizes = {"length": length, "width": config.model.width, "layers": config.model.layers}
     hardware = with_profile(config.hardware, "gpu" if platform == "cuda" else "tpu", **sizes)
-    pair = pair_spec(config, 30_522)
-    kernel, _ = choose_kernel(hardware, [pair.generator, pair.discriminator], length)
-    model = Networks(pair, Compute.of(hardware, kernel))
-    objective = ReplacedTokenDetection(
-        model, config.objective, Vocabulary(30_522, 0, 1, 2, 3, (0,))
-    )
+    networks = fresh_networks(config, 30_522)
+    kernel, _ = choose_kernel(hardware, [networks.encoder.attention_needs], length)
+    vocabulary, compute = Vocabulary(30_522, 0, 1, 2, 3, (0,)), ComputeOptions.of(hardware, kernel)
+    objective = ReplacedTokenDetection(config, networks, vocabulary, compute)
     microbatches = rows // 8 // largest_divisor(rows // 8, hardware.microbatch_size)
-    step = Step(objective, config.optimizer, config.train.steps, microbatches)
+    step = TrainStep(objective, config.optimizer, config.train.steps, microbatches)
 
     state = jax.eval_shape(step.init, 0)
     table, column = (jax.ShapeDtypeStruct(shape, np.int32) for shape in [(rows, length), (rows,)])
     eight = AbstractMesh((8,), (AXIS,), axis_types=(AxisType.Auto,))
-    jitted = Layout(mode, None if kernel == "cudnn" else eight).jit_step(step, state)
-    traced = jitted.trace(state, Feed(Batch(table, table, table), column, column))
+    jitted = DeviceLayout(mode, None if kernel == "cudnn" else eight).jit_step(step, state)
+    traced = jitted.trace(state, StepInput(Batch(table, table, table), column, column))
     return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
@@ -135,7 +132,7 @@ def test_a_modern_recipe_lowers_with_its_fused_kernel(platform, call, monkeypatc
 
 
 def test_gradients_cross_the_devices_once_however_many_microbatches_there_are():
-    step = Step(make_objective(), OptimizerConfig(), 9, microbatches=4)
+    step = TrainStep(make_objective(), OptimizerConfig(), 9, microbatches=4)
     state, feed = jax.eval_shape(step.init, 0), make_feed(uneven_batch(8))
     traced = jax.make_jaxpr(partial(step.gradients, axis=AXIS), axis_env=[(AXIS, 8)])(state, feed)
     sums = [each for each in traced.eqns if each.primitive.name == "psum"]

@@ -3,11 +3,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from small_steps import small_spec
 
 from rtd_jax.data.pieces import IGNORED, Piece, lay_out, pack
-from rtd_jax.nn.networks import build
-from rtd_jax.specs import NetworkSpec
-from rtd_jax.workflows.forward import Forward
+from rtd_jax.inference.forward import Forward
+from rtd_jax.models.bert import Electra
+from rtd_jax.models.network import Network
 
 
 @given(st.lists(st.integers(1, 20), max_size=60))
@@ -35,8 +36,8 @@ def test_pieces_lie_side_by_side_and_padding_expects_nothing():
 
 
 def test_packed_outputs_equal_those_of_each_piece_alone():
-    spec = NetworkSpec("electra", 50, 1, 16, 2, 32, 16, max_positions=40, head="qa")
-    network, random = build(spec), np.random.default_rng(0)
+    spec = small_spec(Electra, max_positions=40, head="question_answering")
+    network, random = Network(spec), np.random.default_rng(0)
     shapes = jax.eval_shape(network.init, jax.random.key(0), np.ones((1, 4), int))["params"]
     params = jax.tree.map(lambda leaf: random.normal(0, 0.5, leaf.shape).astype("f4"), shapes)
     lengths = random.integers(1, 41, 90)

@@ -11,8 +11,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from word_corpus import make_corpus
 
 import rtd_jax
-from rtd_jax.storage import Folder
-from rtd_jax.training import events, lock
+from rtd_jax.checkpoints import events
+from rtd_jax.storage import lock
+from rtd_jax.storage.folder import Folder
 
 FIGURES = {
     *("step", "loss", "generator_loss", "discriminator_loss", "constant_guess_loss"),

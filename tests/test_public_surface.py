@@ -10,12 +10,15 @@ import pytest
 from runs import TESTS, pretrain_arguments
 
 import rtd_jax
+from rtd_jax.checkpoints.metrics import read_metrics
 from rtd_jax.cli.arguments import parser
-from rtd_jax.config import FinetuneConfig, PretrainConfig
-from rtd_jax.recipes import _kinds, _without_none, recipe_names
-from rtd_jax.storage import Folder
+from rtd_jax.config.parsing import _kinds, _without_none
+from rtd_jax.config.recipes import recipe_names
+from rtd_jax.config.settings import FinetuneConfig, PretrainConfig
+from rtd_jax.models.catalog import ARCHITECTURES
+from rtd_jax.objectives.catalog import OBJECTIVES
+from rtd_jax.storage.folder import Folder
 from rtd_jax.tasks.catalog import TASKS
-from rtd_jax.training.metrics import read_metrics
 
 PINNED = json.loads((TESTS / "public_surface.json").read_text())
 
@@ -48,10 +51,9 @@ def commands():
 
 def settings(schema):
     kinds = {key: _without_none(kind) for key, kind in _kinds(schema)}
-    return [
-        "|".join([key, *(get_args(kind) if get_origin(kind) is Literal else ())])
-        for key, kind in kinds.items()
-    ]
+    choices = {key: get_args(kind) for key, kind in kinds.items() if get_origin(kind) is Literal}
+    choices |= {"model.architecture": ARCHITECTURES, "objective.name": OBJECTIVES}
+    return ["|".join([key, *choices.get(key, ())]) for key in kinds]
 
 
 SURFACE = {

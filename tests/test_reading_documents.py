@@ -21,7 +21,7 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rtd_jax.config import DataConfig, ReadConfig
+from rtd_jax.config.settings import DataConfig, ReadConfig
 from rtd_jax.data.reading import (
     Origin,
     ReadLog,
@@ -36,7 +36,7 @@ from rtd_jax.data.reading import (
     read_texts,
 )
 from rtd_jax.errors import UserError
-from rtd_jax.storage import Folder
+from rtd_jax.storage.folder import Folder
 
 DOCUMENTS = [
     'The café was warm, and "the soup" hot.\nIt rained; we stayed in.',
@@ -293,6 +293,21 @@ def test_windows_1252_is_recognised_late_in_a_file_and_reported(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
+    [
+        *[
+            (text, "cp1252")
+            for text in ("à la crème", "perché è così", "£5", "Það var góður dagur")
+        ],
+        ("Şirket ılık değil, soğuk bir çay içti", "cp1254"),
+        ('<meta charset="windows-1252"> über', "utf-8"),
+    ],
+)
+def test_short_texts_in_the_encodings_that_are_detected(tmp_path, text, encoding):
+    assert read(save(tmp_path / "a.txt", text.encode(encoding))) == [text]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
     [("Паром ждёт прилива", "cp1251"), ("灯塔在雾里亮着", "gbk"), ("Der Käse", "mac-roman")],
 )
 def test_another_encoding_is_refused_until_it_is_named(tmp_path, text, encoding):
@@ -303,8 +318,14 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path, text, encoding)
 
 
 REFUSED = [
-    ("a.txt", "é é\n".encode() + b"\xe9 x", {}, r"line 2 has the byte 0xE9"),
-    ("a.txt", b"\xe9 x\n" + "café".encode(), {}, r"line 2 has bytes that are not UTF-8"),
+    (
+        "a.txt",
+        "é é\n".encode() + b"\xe9 x",
+        {},
+        r"line 1 has 'Ã©' in cp1252, and .* not valid UTF-8",
+    ),
+    ("a.txt", "é é\n".encode() * 50_000 + b"\xe9 x", {}, r"line 50001 has the byte 0xE9"),
+    ("a.txt", b"\xe9 x\n" + "café".encode(), {}, r"line 2 has 'Ã©'"),
     ("a.txt", b"words\n" * 20_000 + b"\0", {}, r"line 20001 has a zero byte"),
     ("a.xlsx", b"PK\3\4\0\0\1", {}, r"looks binary.*save a workbook"),
     ("a.txt", "a", {"encoding": "zlib"}, r"no text encoding 'zlib'"),

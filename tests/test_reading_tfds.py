@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 
-from rtd_jax.config import DataConfig
+from rtd_jax.config.settings import DataConfig
 from rtd_jax.data.reading import (
     ReadLog,
     describe_sources,
@@ -22,7 +22,7 @@ from rtd_jax.data.reading import (
     read_table,
 )
 from rtd_jax.errors import UserError
-from rtd_jax.storage import Folder
+from rtd_jax.storage.folder import Folder
 
 EXAMPLES = [
     {"text": "The ferry waits for the tide.", "label": "calm"},

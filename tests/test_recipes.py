@@ -1,17 +1,19 @@
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 from small_steps import VOCABULARY, make_objective, recipe
 
 import rtd_jax
 from rtd_jax import UserError
-from rtd_jax.batch import Vocabulary
-from rtd_jax.config import HardwareConfig, PretrainConfig
-from rtd_jax.hub.configs import to_config
-from rtd_jax.nn.pair import discriminator_params
-from rtd_jax.recipes import parse_assignments, recipe_names, with_profile
-from rtd_jax.specs import pair_spec
+from rtd_jax.config.parsing import parse_assignments
+from rtd_jax.config.recipes import recipe_names, with_profile
+from rtd_jax.config.settings import HardwareConfig, PretrainConfig
+from rtd_jax.data.batch import Vocabulary
+from rtd_jax.models.conversion import hub_config
+from rtd_jax.objectives.catalog import fresh_networks
+from rtd_jax.objectives.pair import discriminator_params
 
 
 def with_settings(*assignments):
@@ -21,7 +23,7 @@ def with_settings(*assignments):
 @pytest.mark.parametrize("name", recipe_names())
 def test_every_recipe_describes_networks_that_fit_its_rows(name):
     config = recipe(name=name)
-    assert pair_spec(config, 1000).max_positions >= config.train.sequence_length
+    assert fresh_networks(config, 1000).max_positions >= config.train.sequence_length
 
 
 @pytest.mark.parametrize(
@@ -34,7 +36,7 @@ def test_every_recipe_describes_networks_that_fit_its_rows(name):
 )
 def test_the_papers_recipes_have_the_papers_numbers(name, shape, generator, run):
     config = recipe(name=name)
-    small, big = pair_spec(config, 30_522).generator, pair_spec(config, 30_522).discriminator
+    small, big = fresh_networks(config, 30_522).specs.values()
     train, optimizer = config.train, config.optimizer
     assert (big.layers, big.width, big.heads, big.embedding_width) == shape
     assert (small.layers, small.width, small.heads, small.feed_forward_width) == generator
@@ -54,6 +56,11 @@ def test_small_has_as_many_parameters_as_transformers_electra():
     with torch.device("meta"):
         theirs = transformers.ElectraForPreTraining(transformers.ElectraConfig(vocab_size=30_592))
     assert sum(leaf.size for leaf in jax.tree.leaves(shapes)) == theirs.num_parameters()
+
+
+def test_numpys_numbers_are_numbers():
+    config = recipe({"train.steps": np.int64(7), "optimizer.learning_rate": np.float32(0.5)})
+    assert repr((config.train.steps, config.optimizer.learning_rate)) == "(7, 0.5)"
 
 
 def test_values_are_read_as_their_keys_types():
@@ -76,6 +83,7 @@ def test_values_are_read_as_their_keys_types():
     [
         ("train.stpes=5", "Did you mean 'train.steps'"),
         ("learning_rate=1", "Did you mean 'optimizer.learning_rate'"),
+        ("optimizer.learning_rate=1e999", "a number above 0"),
         ("parallel.mode=fdsp", "Did you mean 'fsdp'"),
         ('objective.disallow_correct="False"', "True or False, without quotes"),
         ("train.steps=2.5", "train.steps must be a whole number"),
@@ -95,6 +103,8 @@ def test_a_wrong_setting_is_refused_with_the_remedy(assignment, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        ({"model.architecture": "modren"}, "Did you mean 'modern'"),
+        ({"objective.name": "elektric"}, "Did you mean 'electric'"),
         ({"model.heads": 5}, "multiple of model.heads"),
         ({"model.architecture": "modern"}, "only at equal width"),
         ({"model.architecture": "modern", "model.embedding_width": 8}, "no projection"),
@@ -103,7 +113,7 @@ def test_a_wrong_setting_is_refused_with_the_remedy(assignment, message):
 )
 def test_settings_that_cannot_go_together_are_refused(changes, message):
     with pytest.raises(UserError, match=message):
-        pair_spec(recipe(changes), 100)
+        fresh_networks(recipe(changes), 100)
 
 
 @pytest.mark.parametrize(
@@ -168,5 +178,5 @@ def test_the_cpu_profile_takes_bfloat16_where_it_pays(flags, width, dtype, monke
 
 
 def test_our_modern_models_pool_by_the_mean_as_the_released_modernbert_does():
-    spec = pair_spec(recipe(name="tiny"), 200).discriminator
-    assert to_config(spec, VOCABULARY)["classifier_pooling"] == "mean"
+    spec = fresh_networks(recipe(name="tiny"), 200).encoder
+    assert hub_config(spec, VOCABULARY)["classifier_pooling"] == "mean"

@@ -25,7 +25,7 @@ from runs import (
 import rtd_jax
 from rtd_jax.data.corpus import Corpus
 from rtd_jax.data.packing import Rows
-from rtd_jax.storage import Folder
+from rtd_jax.storage.folder import Folder
 
 KILLS = int(os.environ.get("RTD_TEST_KILLS", "3"))
 SAVE_EVERY = 25

@@ -5,7 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from dataclasses import asdict, replace
+from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree.ElementTree import TreeBuilder
 
@@ -13,20 +13,23 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from small_steps import recipe, small_spec
 
 import rtd_jax
+from rtd_jax.checkpoints.metadata import Metadata, TaskSpec
+from rtd_jax.checkpoints.workdir import read_record, write_record
 from rtd_jax.cli import main
-from rtd_jax.config import DataConfig, TokenizerConfig
+from rtd_jax.config.parsing import update
+from rtd_jax.config.settings import DataConfig, TokenizerConfig
 from rtd_jax.data.tokenizer_training import train_tokenizer
 from rtd_jax.errors import Interrupted, UserError
-from rtd_jax.recipes import update
-from rtd_jax.storage import Folder
+from rtd_jax.models.catalog import spec_to_json
+from rtd_jax.report.chart import Axis, thinned
+from rtd_jax.runs.report import leaving_report, report
+from rtd_jax.runs.sentences import keep_sentences, read_sentences, spell
+from rtd_jax.storage.folder import Folder
 from rtd_jax.tasks.catalog import default_config
 from rtd_jax.training.loop import Loop
-from rtd_jax.training.workdir import read_record, write_record
-from rtd_jax.views.report_chart import Axis, thinned
-from rtd_jax.workflows.reporting import leaving_report, report
-from rtd_jax.workflows.sentences import keep_sentences, read_sentences, spell
 
 MARKUP = "<script>alert(1)<\\script><img src=x onerror=\"a\" title='b'>&amp;"
 
@@ -93,7 +96,7 @@ def workdir(smoke_run, tmp_path):
 
     def make(lines=(), name="run", **changes):
         folder, record = Folder(tmp_path / name), read_record(Folder(smoke_run))
-        config = record.config | changes.pop("config", {})
+        config = changes.pop("config", record.config)
         write_record(folder, replace(record, config=config, **changes))
         folder.write("metrics.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
         return folder.path
@@ -210,7 +213,7 @@ def test_warnings_and_skipped_steps_are_listed_once(workdir, page_of):
 
 def test_runs_are_overlaid_under_distinct_names_with_their_differences(workdir, page_of):
     first = workdir([train(4, loss=2.0), train(8, loss=1.0)], "a/run")
-    second = workdir([train(4, loss=3.0)], "b/run", config={"seed": 7})
+    second = workdir([train(4, loss=3.0)], "b/run", config=recipe({"seed": 7}))
     page = page_of(first, second, first / ".." / "run")
     assert page.curves("Total loss", "train") == [[[(4, 2.0), (8, 1.0)]], [[(4, 3.0)]]]
     names = {text_of(b): b.get("style") for b in page.root.findall(".//b[@class='name']")}
@@ -222,11 +225,10 @@ def test_runs_are_overlaid_under_distinct_names_with_their_differences(workdir, 
 
 
 def test_a_fine_tuning_run_shows_its_scores_and_changed_settings(workdir, page_of, smoke_run):
-    network = read_record(Folder(smoke_run)).networks["discriminator"]
-    config = asdict(update(default_config("rte", network), {"train.epochs": 2}))
-    record = {"kind": "finetune", "networks": {"model": network}, "config": config}
+    config = update(default_config("rte", small_spec()), {"train.epochs": 2})
+    record = {"networks": {"model": spec_to_json(small_spec())}, "config": config}
     lines = [heldout(3, loss=0.7, accuracy=0.5), heldout(6, loss=0.6, accuracy=0.75)]
-    tuned = workdir(lines, "tuned", notes={"task": {"name": "rte"}}, **record)
+    tuned = workdir(lines, "tuned", notes=Metadata(task=TaskSpec("rte", 8)), **record)
     page = page_of(tuned)
     assert page.curves("Accuracy", "heldout") == [[[(3, 0.5), (6, 0.75)]]]
     assert page.differences() == {"train.epochs": ["2", "10"]}
@@ -237,7 +239,7 @@ def test_a_fine_tuning_run_shows_its_scores_and_changed_settings(workdir, page_o
 def test_users_text_stays_text(workdir, page_of):
     def page_with(text):
         lines = [train(1, loss=1, warnings=[text])]
-        run = workdir(lines, text, config={"seed": text, text: 1})
+        run = workdir(lines, text, config=recipe({"data.text_field": text}), inputs={text: text})
         token = {"text": text, "probability": 0.5, "original": text}
         Folder(run).write_json("sentences.json", {"rtd_jax_sentences": 1, "sentences": [[token]]})
         return page_of(run)
@@ -345,7 +347,9 @@ def test_every_replaced_token_keeps_its_original(tokenizer):
 
 
 def test_a_row_gives_its_longest_piece_with_the_sigmoid_of_its_logits(tokenizer, tmp_path, caplog):
-    short, long = (tokenizer.frame(ids)[0] for ids in tokenizer.encode(["e", "des sagt sich"]))
+    short, long = (
+        tokenizer.add_special_tokens(ids)[0] for ids in tokenizer.encode(["e", "des sagt sich"])
+    )
     tokens = np.tile(np.concatenate([short, long]), (2, 1))
     segments = np.repeat([[1, 2], [0, 0]], [len(short), len(long)], axis=1)
     arrays = (tokens, segments, tokens, np.where(segments == 2, math.log(3), 0))

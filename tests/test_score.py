@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 import rtd_jax
-from rtd_jax.config import ReadConfig
+from rtd_jax.config.settings import ReadConfig
 from rtd_jax.errors import UserError
-from rtd_jax.views.score import show_score
-from rtd_jax.workflows import scoring
-from rtd_jax.workflows.loading import load_model
+from rtd_jax.inference import score as scoring
+from rtd_jax.inference.loading import load_model
+from rtd_jax.report.score import show_score
 
 TEXTS = ["the chef cooked Şirket.", "a meal", "the [MASK]"]
 

@@ -13,23 +13,25 @@ from small_steps import (
     uneven_batch,
 )
 
-from rtd_jax.config import OptimizerConfig
+from rtd_jax.config.settings import OptimizerConfig
 from rtd_jax.errors import UserError
 from rtd_jax.training.optimizer import direction, learning_rate
-from rtd_jax.training.parallel import Layout
-from rtd_jax.training.step import Step
+from rtd_jax.training.parallel import DeviceLayout
+from rtd_jax.training.step import TrainStep
 from rtd_jax.training.trainer import Trainer
 
 
 def gradients(changes, microbatches=1):
     objective = make_objective(changes)
-    step = Step(objective, OptimizerConfig(), 10, microbatches)
+    step = TrainStep(objective, OptimizerConfig(), 10, microbatches)
     return jax.jit(step.gradients)(bare_state(large_params(objective)), make_feed(uneven_batch(32)))
 
 
 def make_trainer(changes=None, name="adamw", **options):
     optimizer = OptimizerConfig(name=name, warmup_steps=0, weight_decay=0)
-    return Trainer(make_objective(changes), optimizer, Layout("pmap"), steps=10, rows=8, **options)
+    return Trainer(
+        make_objective(changes), optimizer, DeviceLayout("pmap"), steps=10, rows=8, **options
+    )
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])

@@ -8,6 +8,7 @@ import pytest
 from runs import TESTS, metrics, saved_steps
 
 import rtd_jax
+from rtd_jax.checkpoints.workdir import FORMAT
 
 FIXTURE = TESTS / "fixtures/workdir-v1"
 EXPECTED = json.loads((FIXTURE / "expected.json").read_text())
@@ -45,6 +46,6 @@ def test_a_stored_run_resumes_with_its_optimizer_state(data, tmp_path, rtd):
 def test_a_workdir_of_a_later_format_is_refused(tmp_path):
     workdir = shutil.copytree(FIXTURE / "pretrained", tmp_path / "run")
     record = json.loads((workdir / "config.json").read_text())
-    (workdir / "config.json").write_text(json.dumps(record | {"rtd_jax_workdir": 2}))
+    (workdir / "config.json").write_text(json.dumps(record | {"rtd_jax_workdir": FORMAT + 1}))
     with pytest.raises(rtd_jax.UserError, match="newer rtd_jax"):
         rtd_jax.load(workdir)

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from task_files import cases_of, perfect_outputs, read, squad, tokenizer, write
 
+from rtd_jax.checkpoints.metadata import TaskSpec
 from rtd_jax.errors import UserError
 from rtd_jax.tasks.examples import Answers, Example
-from rtd_jax.tasks.spans import Spans
-from rtd_jax.tasks.spec import TaskSpec
+from rtd_jax.tasks.question_answering import QuestionAnswering
 
 CONTEXT = "Rene\u0301e lives in Rome."  # the decomposed accent counts as a character
 PARAGRAPH = {"context": CONTEXT, "qas": [{"question": "Where?", "qid": "q", "answers": ["rome"]}]}
@@ -48,7 +48,7 @@ def test_each_format_points_at_the_same_answer(tmp_path, name, content):
 def test_an_answer_anywhere_in_a_long_context_is_found(before, after, length):
     context = "film " * before + "Anna in Rome" + " plot" * after
     truth = Answers(("Anna in Rome",), (5 * before, 5 * before + 12))
-    task = Spans(TaskSpec("qa", length, no_answer_threshold=0.0), tokenizer())
+    task = QuestionAnswering(TaskSpec("qa", length, no_answer_threshold=0.0), tokenizer())
     (case,) = task.encode([Example(None, ("Where was", context), truth)])
     assert all(len(piece.tokens) <= length for piece in case.pieces)
     assert not case.truncated
@@ -57,7 +57,7 @@ def test_an_answer_anywhere_in_a_long_context_is_found(before, after, length):
 
 @given(st.integers(0, 2**32))
 def test_the_span_is_the_best_of_those_that_are_allowed(seed):
-    task = Spans(TaskSpec("qa", 32, max_answer_tokens=3), tokenizer())
+    task = QuestionAnswering(TaskSpec("qa", 32, max_answer_tokens=3), tokenizer())
     (case,) = task.encode([Example(None, ("Where", "a b c d e f g h"))])
     logits = np.random.default_rng(seed).normal(size=(12, 2))
     spans = [(first, last) for first in range(8) for last in range(first, min(first + 3, 8))]

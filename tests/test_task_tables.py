@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from task_files import cases_of, read, spell, tokenizer, write
 from test_reading_tfds import prepare
 
+from rtd_jax.checkpoints.metadata import TaskSpec
 from rtd_jax.errors import UserError
 from rtd_jax.tasks.classification import Classification
 from rtd_jax.tasks.examples import Example
 from rtd_jax.tasks.glue import submission, submission_name
-from rtd_jax.tasks.spec import TaskSpec
 
 CLEAN = "text,label\ngood film,pos\nbad plot,neg\nthe film,pos\n"
 

@@ -3,10 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from task_files import cases_of, perfect_outputs, read, spell, tokenizer, write
 
+from rtd_jax.checkpoints.metadata import TaskSpec
 from rtd_jax.data.pieces import IGNORED
 from rtd_jax.errors import UserError
 from rtd_jax.tasks.examples import Example
-from rtd_jax.tasks.spec import TaskSpec
 from rtd_jax.tasks.tagging import Tagging
 
 CLEAN = "Rose B-PER\nrose O\n\n# B-CASE-NO\n12 I-CASE-NO"

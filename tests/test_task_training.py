@@ -1,7 +1,6 @@
 """The batches, the loss and the starting weights of fine-tuning."""
 
 from collections import Counter
-from dataclasses import replace
 
 import jax
 import numpy as np
@@ -9,18 +8,27 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import log_softmax
+from small_steps import small_spec
 
 from rtd_jax.data.pieces import IGNORED, Piece, lay_out
-from rtd_jax.hub import Network
-from rtd_jax.nn.networks import TaskModel
-from rtd_jax.specs import NetworkSpec
+from rtd_jax.models.catalog import FAMILIES
+from rtd_jax.models.network import Network
+from rtd_jax.models.stored import TrainedNetwork
 from rtd_jax.tasks.batches import TaskBatches
-from rtd_jax.tasks.catalog import default_config
-from rtd_jax.tasks.objective import TaskObjective, loss_of_outputs
-from rtd_jax.tasks.transfer import starting_weights
+from rtd_jax.tasks.catalog import TASKS, default_config
+from rtd_jax.tasks.objective import TaskObjective
 from rtd_jax.training.optimizer import direction
 
-SPEC = NetworkSpec("bert", 50, 2, 16, 2, 32, 16, max_positions=64)
+SPEC = small_spec(layers=2)
+
+
+def with_head(spec, name, labels=("a", "b")):
+    task = TASKS.get(name)
+    return spec.with_head(task.head, labels, task.problem_type) if task else spec.with_head(name)
+
+
+def objective_for(task, spec=SPEC, **options):
+    return TaskObjective(TASKS[task], Network(with_head(spec, task, **options)))
 
 
 def numbered(lengths, first=0):
@@ -62,8 +70,8 @@ def test_swapped_pairs_take_turns_from_epoch_to_epoch():
 class GivenLogits:
     """A network whose output at each token is looked up by the token."""
 
-    def __init__(self, head, table):
-        self.spec, self.table = replace(SPEC, head=head), table
+    def __init__(self, table):
+        self.table = table
 
     def bind(self, _):
         return lambda tokens, *_: jax.numpy.asarray(self.table)[tokens]
@@ -92,7 +100,7 @@ def test_the_loss_of_packed_pieces_is_the_mean_of_their_own(head, targets, losse
     table = LOGITS[:, :1] if head == "regression" else LOGITS
     parts = np.arange(4), np.arange(4, 7)
     pieces = [Piece(part, 0 * part, np.array(targets)[part]) for part in parts]
-    batch, objective = lay_out([pieces], (2, 9)), TaskObjective(GivenLogits(head, table))
+    batch, objective = lay_out([pieces], (2, 9)), TaskObjective(TASKS[head], GivenLogits(table))
 
     @jax.jit
     def run(batch):
@@ -101,11 +109,10 @@ def test_the_loss_of_packed_pieces_is_the_mean_of_their_own(head, targets, losse
     outcome, expected = run(batch), pytest.approx(np.mean(losses), rel=1e-5)
     assert float(outcome.loss) == expected
     assert objective.summarize(outcome.sums)["loss"] == expected
-    assert loss_of_outputs(head, pieces, [table[part] for part in parts]) == expected
 
 
 def test_by_default_each_layer_learns_at_four_fifths_of_the_rate_above():
-    objective = TaskObjective(TaskModel(replace(SPEC, head="regression")))
+    objective = objective_for("regression")
     shapes = jax.eval_shape(objective.init, jax.random.key(0))
     ones = jax.tree.map(lambda leaf: np.ones(leaf.shape, np.float32), shapes)
     rule = direction(default_config("stsb", SPEC).optimizer)
@@ -133,15 +140,15 @@ def test_a_new_head_keeps_the_layers_that_transformers_would(family, old, new, k
     params = {"embeddings": "tables", "encoder": "blocks"}
     params |= {"head": {name: name for name in ("dense", "norm", "output")}}
     params |= {"pooler": "the pooler"} if (family, old) == ("bert", "mlm") else {}
-    source = Network(replace(SPEC, family=family, head=old), params)
-    weights = starting_weights(source, replace(source.spec, head=new))
+    source = TrainedNetwork(with_head(small_spec(FAMILIES[family]), old), params)
+    weights = objective_for(new, source.spec).starting_weights(source)
     assert weights == {"embeddings": "tables", "encoder": "blocks", "head": kept}
 
 
 def test_a_head_for_the_same_labels_is_kept_in_their_new_order():
-    spec = replace(SPEC, head="tagging", labels=("O", "B", "I"))
+    spec = with_head(SPEC, "tagging", ("O", "B", "I"))
     params = {"embeddings": {}, "encoder": {}, "head": {"output": {"bias": np.array([7, 8, 9])}}}
-    same, other = (replace(spec, labels=labels) for labels in [("B", "I", "O"), ("A", "B", "C")])
-    head = starting_weights(Network(spec, params), same)["head"]
+    same, other = (objective_for("tagging", labels=tuple(labels)) for labels in ("BIO", "ABC"))
+    head = same.starting_weights(TrainedNetwork(spec, params))["head"]
     assert head["output"]["bias"].tolist() == [8, 9, 7]
-    assert starting_weights(Network(spec, params), other)["head"] == {}
+    assert other.starting_weights(TrainedNetwork(spec, params))["head"] == {}

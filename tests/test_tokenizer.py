@@ -7,7 +7,7 @@ import tokenizers
 from tokenizers import models, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
-from rtd_jax.config import DataConfig, TokenizerConfig
+from rtd_jax.config.settings import DataConfig, TokenizerConfig
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.data.tokenizer_training import draw_sample, train_tokenizer
 from rtd_jax.errors import UserError
@@ -56,7 +56,7 @@ def assert_matches_transformers(tokenizer, folder, texts=TEXTS):
     assert encoded.word_ids.tolist() == expected.word_ids()
     for given in (texts[:1], texts[:2]):
         expected = reference(*given, return_token_type_ids=True)
-        tokens, types = tokenizer.frame(*tokenizer.encode(given))
+        tokens, types = tokenizer.add_special_tokens(*tokenizer.encode(given))
         assert (tokens.tolist(), types.tolist()) == (expected.input_ids, expected.token_type_ids)
     for role in ("pad", "cls", "sep", "mask"):
         assert getattr(tokenizer.vocabulary, f"{role}_id") == getattr(reference, f"{role}_token_id")
@@ -97,7 +97,7 @@ def test_a_special_token_is_text_for_us_and_a_mask_for_transformers(trained, tmp
     trained.save(tmp_path, max_length=64, token_types=False)
     reference = AutoTokenizer.from_pretrained(tmp_path)
     the, cat = ids_of(trained, ["the", "cat"])
-    tokens, _ = trained.frame([*the, trained.vocabulary.mask_id, *cat])
+    tokens, _ = trained.add_special_tokens([*the, trained.vocabulary.mask_id, *cat])
     expected = {"input_ids": tokens.tolist(), "attention_mask": [1] * len(tokens)}
     assert dict(reference("the [MASK] cat")) == expected
     assert reference.model_max_length == 64

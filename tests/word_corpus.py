@@ -6,11 +6,11 @@ import json
 import numpy as np
 import tokenizers
 
-from rtd_jax.config import DataConfig
+from rtd_jax.config.settings import DataConfig
 from rtd_jax.data.corpus import Corpus
 from rtd_jax.data.preparing import prepare
 from rtd_jax.data.tokenizer import Tokenizer
-from rtd_jax.storage import Folder
+from rtd_jax.storage.folder import Folder
 
 CLS, PAD, SEP, UNK, MASK = range(5)
 ROLES = {

@@ -12,7 +12,7 @@ from rich.text import Text
 from rtd_jax.cli import process
 from rtd_jax.cli.arguments import parser
 from rtd_jax.errors import Interrupted, Unreachable, UserError
-from rtd_jax.views.terminal import MessageHandler, messages, plain
+from rtd_jax.report.terminal import MessageHandler, messages, plain
 
 
 def main(argv: Sequence[str] | None = None) -> int:

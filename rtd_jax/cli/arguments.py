@@ -7,8 +7,15 @@ from importlib.metadata import version
 from typing import Any, NoReturn, get_args
 
 from rtd_jax.cli import commands
-from rtd_jax.config import DataConfig, Dtype, Format, Separator, TokenizerConfig, TokenizerKind
-from rtd_jax.recipes import recipe_names
+from rtd_jax.config.recipes import recipe_names
+from rtd_jax.config.settings import (
+    DataConfig,
+    Dtype,
+    Format,
+    Separator,
+    TokenizerConfig,
+    TokenizerKind,
+)
 
 _MODEL = "a workdir, a Hugging Face folder or a hub name"
 _SOURCE = "a file, folder, glob, - for standard input, or tfds:NAME[:SPLIT]"

@@ -1,4 +1,4 @@
-"""Arguments in, results out. Workflows are imported late, so that `--help` does not load JAX."""
+"""Arguments in, results out. The work is imported late, so that `--help` does not load JAX."""
 
 import json
 from argparse import Namespace
@@ -6,22 +6,22 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from ml_collections import ConfigDict
 from rich.console import RenderableType
 
-from rtd_jax import recipes
 from rtd_jax.cli.process import keep_step_memory
-from rtd_jax.config import DataConfig, FinetuneConfig, PretrainConfig, ReadConfig
+from rtd_jax.config.parsing import parse_assignments, update
+from rtd_jax.config.recipes import load_recipe
+from rtd_jax.config.settings import DataConfig, FinetuneConfig, PretrainConfig, ReadConfig
 from rtd_jax.errors import UserError
-from rtd_jax.views.curves import curves
-from rtd_jax.views.figures import figures
-from rtd_jax.views.sweep import show_sweep
-from rtd_jax.views.terminal import messages, results
+from rtd_jax.report.curves import curves
+from rtd_jax.report.figures import figures
+from rtd_jax.report.sweep import show_sweep
+from rtd_jax.report.terminal import messages, results
 
 
 def demo(arguments: Namespace) -> None:
     """Pre-train for a few minutes on Python's own documentation."""
-    from rtd_jax.workflows.demo import demo
+    from rtd_jax.runs.demo import demo
 
     keep_step_memory()
     result = demo(arguments.workdir)
@@ -32,7 +32,7 @@ def demo(arguments: Namespace) -> None:
 
 def tokenizer(arguments: Namespace) -> None:
     """Train a tokenizer."""
-    from rtd_jax.workflows.corpora import train_tokenizer
+    from rtd_jax.runs.prepare import train_tokenizer
 
     chosen = _given(arguments, "vocab_size", "lowercase", "kind")
     _show(
@@ -42,7 +42,7 @@ def tokenizer(arguments: Namespace) -> None:
 
 def prepare(arguments: Namespace) -> None:
     """Tokenize text into a corpus that many runs can use."""
-    from rtd_jax.workflows.corpora import prepare
+    from rtd_jax.runs.prepare import prepare
 
     options = _data(arguments) | {"tokenizer": arguments.tokenizer}
     _show(arguments, prepare(arguments.sources, arguments.out, **options))
@@ -51,7 +51,7 @@ def prepare(arguments: Namespace) -> None:
 def pretrain(arguments: Namespace) -> None:
     """Pre-train an encoder, or resume doing so."""
     config = _recipe(arguments)
-    from rtd_jax.workflows.pretraining import pretrain
+    from rtd_jax.runs.pretrain import pretrain
 
     keep_step_memory()
     given = _given(arguments, "data", "workdir", "init", "init_generator")
@@ -60,7 +60,7 @@ def pretrain(arguments: Namespace) -> None:
 
 def evaluate(arguments: Namespace) -> None:
     """Measure a pre-trained model on text."""
-    from rtd_jax.workflows.evaluating import evaluate
+    from rtd_jax.runs.evaluate import evaluate
 
     _show(arguments, evaluate(arguments.model, arguments.data, **_data(arguments)))
 
@@ -70,8 +70,8 @@ def trace(arguments: Namespace) -> None:
     given = [each for each in (arguments.model, arguments.text) if each is not None]
     if len(given) != (0 if arguments.example else 2):
         raise UserError("Give a MODEL and a TEXT, or else --example alone.")
-    from rtd_jax.workflows.loading import load_model
-    from rtd_jax.workflows.tracing import trace, trace_example
+    from rtd_jax.inference.loading import load_model
+    from rtd_jax.inference.trace import trace, trace_example
 
     result = trace(load_model(given[0]), given[1], arguments.seed) if given else trace_example()
     _show(arguments, result.to_json(), result)
@@ -80,9 +80,9 @@ def trace(arguments: Namespace) -> None:
 def score(arguments: Namespace) -> None:
     """Show which words of a text look replaced, and how plausible it is."""
     _require_text_or_file(arguments)
-    from rtd_jax.views.score import show_score
-    from rtd_jax.workflows.loading import load_model
-    from rtd_jax.workflows.scoring import read_texts, score
+    from rtd_jax.inference.loading import load_model
+    from rtd_jax.inference.score import read_texts, score
+    from rtd_jax.report.score import show_score
 
     texts = (
         read_texts(arguments.input, _reading(arguments)) if arguments.input else [arguments.text]
@@ -94,8 +94,8 @@ def score(arguments: Namespace) -> None:
 
 def finetune(arguments: Namespace) -> None:
     """Train a model on a labelled task, or resume doing so."""
-    settings = recipes.parse_assignments(arguments.set, FinetuneConfig)
-    from rtd_jax.workflows.finetuning import finetune
+    settings = parse_assignments(arguments.set, FinetuneConfig)
+    from rtd_jax.runs.finetune import finetune
 
     keep_step_memory()
     given = _given(arguments, "task", "train", "validation", "test", "workdir")
@@ -107,8 +107,8 @@ def predict(arguments: Namespace) -> None:
     _require_text_or_file(arguments)
     if arguments.input and arguments.pair is not None:
         raise UserError("--pair goes with TEXT. In a file, put a tab between the two texts.")
-    from rtd_jax.workflows.loading import load_model
-    from rtd_jax.workflows.predicting import predict, read_inputs
+    from rtd_jax.inference.loading import load_model
+    from rtd_jax.inference.predict import predict, read_inputs
 
     stored = load_model(arguments.model, arguments.dtype)
     inputs: Any = [arguments.text if arguments.pair is None else (arguments.text, arguments.pair)]
@@ -120,8 +120,8 @@ def predict(arguments: Namespace) -> None:
 
 def export(arguments: Namespace) -> None:
     """Write a model as a folder that transformers loads."""
-    from rtd_jax.workflows.exporting import export
-    from rtd_jax.workflows.loading import load_model
+    from rtd_jax.inference.export import export
+    from rtd_jax.inference.loading import load_model
 
     _show(arguments, export(load_model(arguments.model), arguments.out, arguments.network))
 
@@ -129,7 +129,7 @@ def export(arguments: Namespace) -> None:
 def benchmark(arguments: Namespace) -> None:
     """Measure the speed and memory of a recipe's training step."""
     config = _recipe(arguments)
-    from rtd_jax.workflows.benchmarking import benchmark
+    from rtd_jax.runs.benchmark import benchmark
 
     keep_step_memory()
     result = benchmark(config, arguments.steps, sweep=arguments.sweep)
@@ -138,15 +138,13 @@ def benchmark(arguments: Namespace) -> None:
 
 def report(arguments: Namespace) -> None:
     """Write an HTML page that shows one run, or compares several."""
-    from rtd_jax.workflows.reporting import report
+    from rtd_jax.runs.report import report
 
     _show(arguments, report(arguments.workdirs, arguments.out))
 
 
-def _recipe(arguments: Namespace) -> ConfigDict:
-    config = recipes.freeze(recipes.get_config(arguments.config), PretrainConfig)
-    changes = recipes.parse_assignments(arguments.set, PretrainConfig)
-    return recipes.thaw(recipes.update(config, changes))
+def _recipe(arguments: Namespace) -> PretrainConfig:
+    return update(load_recipe(arguments.config), parse_assignments(arguments.set, PretrainConfig))
 
 
 def _given(arguments: Namespace, *names: str) -> dict[str, Any]:
@@ -159,7 +157,7 @@ def _require_text_or_file(arguments: Namespace) -> None:
 
 
 def _reading(arguments: Namespace) -> ReadConfig:
-    return recipes.update(ReadConfig(), _data(arguments))
+    return update(ReadConfig(), _data(arguments))
 
 
 def _data(arguments: Namespace) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import platform
 import sys
 from functools import cache
 
-from rtd_jax.storage import cache_dir
+from rtd_jax.storage.folder import cache_dir
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 

@@ -1,4 +1,4 @@
-"""Opens a prepared corpus. `docs/corpus.md` describes the stored format."""
+"""Opens a prepared corpus. `docs/reference.md` describes the stored format."""
 
 import hashlib
 import logging
@@ -12,9 +12,9 @@ import numpy as np
 
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import UserError
-from rtd_jax.storage import Folder, Location, is_remote
+from rtd_jax.storage.folder import Folder, Location, is_remote
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 FORMAT = "rtd_jax corpus"
 VERSION = 1
@@ -108,7 +108,7 @@ class Stream:
         return self._maps[index]
 
     def _fetch(self, shard: Shard) -> None:
-        logger.info(f"Fetching {self.folder}/{shard.name}")
+        log.info(f"Fetching {self.folder}/{shard.name}")
         path = self.folder.pull(shard.name)
         if checksum(path) != shard.checksum:
             path.unlink()

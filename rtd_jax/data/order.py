@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rtd_jax.batch import Batch
+from rtd_jax.data.batch import Batch
 from rtd_jax.data.packing import Rows
 from rtd_jax.errors import UserError
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rtd_jax.batch import Batch, Vocabulary
+from rtd_jax.data.batch import Batch, Vocabulary
 from rtd_jax.data.corpus import REMEDY, Stream, sentinels
 from rtd_jax.errors import UserError
 

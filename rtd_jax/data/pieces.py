@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rtd_jax.batch import Array, Batch
+from rtd_jax.data.batch import Array, Batch
 
 IGNORED = -1  # the target of a position at which nothing is expected
 

@@ -16,13 +16,13 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from rtd_jax.config import DataConfig
+from rtd_jax.config.settings import DataConfig
 from rtd_jax.data import corpus
 from rtd_jax.data.corpus import MANIFEST, UNFINISHED, Shard
 from rtd_jax.data.reading import Passage, ReadLog, read_documents
 from rtd_jax.data.tokenizer import HIGH_UNKNOWN_RATE, Tokenizer
 from rtd_jax.errors import UserError
-from rtd_jax.storage import Folder
+from rtd_jax.storage.folder import Folder
 
 logger = logging.getLogger(__name__)
 

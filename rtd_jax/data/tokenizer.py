@@ -14,9 +14,9 @@ import numpy as np
 import tokenizers
 from tokenizers import processors
 
-from rtd_jax.batch import Vocabulary
+from rtd_jax.data.batch import Vocabulary
 from rtd_jax.data.tokenizer_files import make_special, read_tokenizer
-from rtd_jax.storage import Folder
+from rtd_jax.storage.folder import Folder
 
 HIGH_UNKNOWN_RATE = 0.01  # a larger share of unknown tokens earns a warning
 
@@ -29,7 +29,7 @@ class Encoded(NamedTuple):
     word_ids: np.ndarray  # [N]
 
 
-class Slot(NamedTuple):
+class TemplateItem(NamedTuple):
     """A place in a template: a special token, or the next text if `token` is None."""
 
     token: int | None
@@ -124,21 +124,23 @@ class Tokenizer:
         )
         return [_encoded(encoding) for encoding in encodings]
 
-    def frame(self, first_ids: Ids, second_ids: Ids | None = None) -> tuple[np.ndarray, np.ndarray]:
+    def add_special_tokens(
+        self, first_ids: Ids, second_ids: Ids | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The tokens and types of a text or a pair, with the special tokens around them."""
         template = self._single if second_ids is None else self._pair
         texts = iter([first_ids, second_ids])
         parts = [
-            np.asarray(next(texts) if slot.token is None else [slot.token], np.int32)
-            for slot in template
+            np.asarray(next(texts) if item.token is None else [item.token], np.int32)
+            for item in template
         ]
-        types = np.array([slot.type for slot in template], np.int32)
+        types = np.array([item.type for item in template], np.int32)
         return np.concatenate(parts), types.repeat([len(part) for part in parts])
 
-    def _settle_templates(self) -> tuple[list[Slot], list[Slot]]:
+    def _settle_templates(self) -> tuple[list[TemplateItem], list[TemplateItem]]:
         """Keeps the tokenizer's templates if they frame a text as training does, else BERT's."""
         cls, sep = self.vocabulary.cls_id, self.vocabulary.sep_id
-        single, pair = ([slot.token for slot in self._template(n)] for n in (1, 2))
+        single, pair = ([item.token for item in self._template(n)] for n in (1, 2))
         if single != [cls, None, sep] or (pair[0], pair[-1]) != (cls, sep):
             steps = [self._backend.post_processor]  # a byte-level one trims offsets, so it stays
             steps = [step for step in steps if isinstance(step, processors.ByteLevel)]
@@ -153,12 +155,12 @@ class Tokenizer:
             self._backend.post_processor = processors.Sequence([*steps, template])
         return self._template(1), self._template(2)
 
-    def _template(self, texts: int) -> list[Slot]:
+    def _template(self, texts: int) -> list[TemplateItem]:
         """Finds the template by framing texts of one token each."""
         mask = self._roles["mask_token"]
         probe = self._backend.encode(mask, mask if texts == 2 else None)
-        slots = zip(probe.ids, probe.special_tokens_mask, probe.type_ids, strict=True)
-        return [Slot(token if added else None, kind) for token, added, kind in slots]
+        items = zip(probe.ids, probe.special_tokens_mask, probe.type_ids, strict=True)
+        return [TemplateItem(token if added else None, kind) for token, added, kind in items]
 
     @cached_property
     def _literal(self) -> tokenizers.Tokenizer:

@@ -9,9 +9,9 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
 from rtd_jax.errors import UserError
-from rtd_jax.storage import Folder
+from rtd_jax.storage.folder import Folder
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # The roles of special tokens, under their keys in tokenizer_config.json, and their usual names.
 USUAL_NAMES = {
@@ -105,7 +105,7 @@ def _with_bert_rules(
         # transformers lower-cases unless told not to, but it opens no folder without a family.
         lowercase = bool(settings.get("family")) or not cased
         if lowercase and cased:
-            logger.warning(
+            log.warning(
                 f"{file} has capital letters, yet text is lower-cased, as in transformers. To keep "
                 'case, put {"do_lower_case": false} in tokenizer_config.json beside it.'
             )

@@ -15,7 +15,7 @@ import numpy as np
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from rtd_jax.config import DataConfig, TokenizerConfig
+from rtd_jax.config.settings import DataConfig, TokenizerConfig
 from rtd_jax.data.reading import ReadLog, read_documents
 from rtd_jax.data.tokenizer import HIGH_UNKNOWN_RATE, Tokenizer
 from rtd_jax.errors import UserError

@@ -5,7 +5,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from rtd_jax.errors import UserError, suggest
-from rtd_jax.storage import Folder, is_remote
+from rtd_jax.storage.folder import Folder, is_remote
 
 _SMALL_FILES = [
     "config.json",

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 from rtd_jax.errors import UserError
 from rtd_jax.hub.pickles import read_pickle
-from rtd_jax.storage import Folder
+from rtd_jax.storage.folder import Folder
 
 Tensors = dict[str, np.ndarray]
 

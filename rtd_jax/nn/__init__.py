@@ -1,1 +1,1 @@
-"""The networks, in Flax Linen. `rtd_jax.batch` has the legend of axis letters."""
+"""What the families share, in Flax Linen. `data.batch` has the legend of axis letters."""

@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from rtd_jax.config import HardwareConfig
+from rtd_jax.config.settings import HardwareConfig
 from rtd_jax.nn.products import bfloat16_matmul
-from rtd_jax.specs import NetworkSpec
 
 Kernel = Literal["plain", "cudnn", "splash"]
 
@@ -19,7 +18,7 @@ initializer = nn.initializers.truncated_normal(0.02)
 
 
 @dataclass(frozen=True)
-class Compute:
+class ComputeOptions:
     """How a network is computed. Weights are float32 whatever this says."""
 
     dtype: Any = jnp.float32  # of activations
@@ -31,7 +30,7 @@ class Compute:
     logits_at_once: int = 2**22
 
     @classmethod
-    def of(cls, hardware: HardwareConfig, kernel: Kernel = "plain") -> "Compute":
+    def of(cls, hardware: HardwareConfig, kernel: Kernel = "plain") -> "ComputeOptions":
         dtype = jnp.dtype(hardware.dtype or "float32")
         return cls(
             jnp.dtype("float32") if hardware.platform == "cpu" else dtype,
@@ -67,12 +66,13 @@ class Dense(nn.Module):
 
     features: int
     use_bias: bool = True
-    kernel_init: nn.initializers.Initializer = initializer
+    init_scale: float = 0.02
     product_dtype: Any = None  # the input's
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
+        draw = nn.initializers.truncated_normal(self.init_scale)
+        kernel = self.param("kernel", draw, (x.shape[-1], self.features))
         narrows = x.dtype == jnp.float32 and self.product_dtype == jnp.bfloat16
         matmul = bfloat16_matmul if narrows else jnp.matmul
         y = matmul(x.reshape(-1, x.shape[-1]), kernel.astype(x.dtype))
@@ -81,12 +81,6 @@ class Dense(nn.Module):
         return y.reshape(*x.shape[:-1], self.features)
 
 
-def dense(spec: NetworkSpec, features: int, name: str, product_dtype: Any = None) -> Dense:
-    draw = nn.initializers.truncated_normal(spec.init_scale)
-    return Dense(features, not spec.modern, draw, product_dtype, name=name)
-
-
-def norm(spec: NetworkSpec, dtype: Any, name: str) -> nn.LayerNorm:
-    return nn.LayerNorm(
-        spec.norm_epsilon, dtype, use_bias=not spec.modern, use_fast_variance=False, name=name
-    )
+def gather(x: Array, positions: Array) -> Array:
+    """Picks from each row: [B, T, ...] and [B, K] -> [B, K, ...]."""
+    return jnp.asarray(x)[jnp.arange(len(x))[:, None], positions]

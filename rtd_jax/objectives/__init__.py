@@ -1,1 +1,1 @@
-"""What training minimises."""
+"""The pre-training objectives, each in a file of its own, and the steps that they share."""

@@ -1,19 +1,33 @@
 """The pre-training objectives by name."""
 
-from rtd_jax.batch import Vocabulary
-from rtd_jax.config import ObjectiveConfig
-from rtd_jax.nn.pair import RTD
+from rtd_jax.config.settings import PretrainConfig
+from rtd_jax.data.batch import Vocabulary
+from rtd_jax.data.tokenizer import Tokenizer
+from rtd_jax.errors import choose
+from rtd_jax.models.catalog import encoder_spec
 from rtd_jax.objectives.electric import Electric
 from rtd_jax.objectives.mlm import MaskedLanguageModelling
-from rtd_jax.objectives.pretext import Pretext
+from rtd_jax.objectives.objective import Networks, PretrainObjective
 from rtd_jax.objectives.rtd import ReplacedTokenDetection
 
+OBJECTIVES: dict[str, type[PretrainObjective]] = {
+    "rtd": ReplacedTokenDetection,
+    "mlm": MaskedLanguageModelling,
+    "electric": Electric,
+}
 
-def make_objective(model: RTD, config: ObjectiveConfig, vocabulary: Vocabulary) -> Pretext:
-    match config.name:
-        case "rtd":
-            return ReplacedTokenDetection(model, config, vocabulary)
-        case "mlm":
-            return MaskedLanguageModelling(model, config, vocabulary)
-        case "electric":
-            return Electric(model, config, vocabulary)
+
+def objective_class(config: PretrainConfig) -> type[PretrainObjective]:
+    return choose("objective.name", config.objective.name, OBJECTIVES)
+
+
+def fresh_networks(config: PretrainConfig, vocab_size: int) -> Networks:
+    """The networks that a recipe describes."""
+    objective = objective_class(config)
+    objective.check(config)
+    return objective.from_scratch(config, encoder_spec(config.model, vocab_size))
+
+
+def vocabulary_for(config: PretrainConfig, tokenizer: Tokenizer) -> Vocabulary:
+    by_words = config.objective.selection in ("words", "spans")
+    return tokenizer.vocabulary_with_words() if by_words else tokenizer.vocabulary

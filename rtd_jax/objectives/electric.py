@@ -5,18 +5,25 @@ logit, it does not depend on the generator, and its negated sum scores a text.
 """
 
 import math
+from functools import partial
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from rtd_jax.batch import Batch, Params
-from rtd_jax.nn.networks import gather
-from rtd_jax.objectives.guessing import Sampling, judge
+from rtd_jax.config.combinations import SAMPLING, require_defaults
+from rtd_jax.config.settings import PretrainConfig
+from rtd_jax.data.batch import Batch, Params
+from rtd_jax.models.spec import Head
+from rtd_jax.nn.layers import gather
+from rtd_jax.nn.randomness import Dropout
 from rtd_jax.objectives.losses import binary_cross_entropy
-from rtd_jax.objectives.pretext import Detection, Steps
+from rtd_jax.objectives.networks import Generator
+from rtd_jax.objectives.objective import Detection, Intermediates
 from rtd_jax.objectives.rtd import ReplacedTokenDetection
-from rtd_jax.training.objective import Outcome, Sums
+from rtd_jax.objectives.token_loss import Sampling, chunked_cross_entropy
+from rtd_jax.training.objective import LossOutput, Sums
 
 
 def noise_odds(selection_rate: float) -> float:
@@ -24,12 +31,36 @@ def noise_odds(selection_rate: float) -> float:
     return math.log(selection_rate / (1 - selection_rate))
 
 
+class TwoTowers(Generator):
+    """Electric's generator. Its state at a position, [B, T, 2 D], never sees the token there."""
+
+    def setup(self) -> None:
+        super().setup()
+        self.before = self.spec.encoder(self.compute, "left")
+        self.after = self.spec.encoder(self.compute, "right")
+
+    @nn.nowrap
+    def _read(self, x: Array, segments: Array, dropout: Dropout) -> Array:
+        def neighbours(states: Array, shift: int) -> Array:
+            source = jnp.arange(segments.shape[1]) - shift
+            inside = (source >= 0) & (source < len(source))
+            same_piece = inside & (jnp.roll(segments, shift, axis=1) == segments)
+            return jnp.where(same_piece[..., None], jnp.roll(states, shift, axis=1), 0)
+
+        before = neighbours(self.before(x, segments, dropout.at(0)), 1)
+        after = neighbours(self.after(x, segments, dropout.at(1)), -1)
+        return jnp.concatenate([before, after], axis=-1)
+
+
 class Electric(ReplacedTokenDetection):
+    method = "Pre-trained as Electric, so each logit is an energy with no fixed threshold,"
+    gives_energies = True
+    generator_class = TwoTowers
     generator_count = "token_count"
 
     def __call__(
         self, params: Params, batch: Batch, keys: Array, counts: Sums, step: Array | None
-    ) -> Outcome:
+    ) -> LossOutput:
         model, key = self.model.bind({"params": params}), self._keys(keys, step)
         generator, discriminator = model.generator, model.discriminator
         tokens, segments, types, _ = batch
@@ -37,26 +68,51 @@ class Electric(ReplacedTokenDetection):
         # Nothing is masked: the towers read the clean text, and guess at every position.
         masked = self._mask(batch, key.mask)._replace(tokens=tokens)
         guesses = generator.guess(generator.encode(tokens, segments, types, key.generator))
-        limit = self.model.compute.logits_at_once
-        generator_loss, verdicts = judge(
+        limit = self.compute.logits_at_once
+        generator_loss, outputs = chunked_cross_entropy(
             guesses, tokens, segments > 0, Sampling(key.sample), logits_at_once=limit
         )
 
         # Every selected position is noise, even where the sample is the original.
-        corrupted = jnp.where(masked.selected, verdicts.samples, tokens)
-        log_q = -jnp.where(masked.selected, verdicts.sample_losses, verdicts.losses)
+        corrupted = jnp.where(masked.selected, outputs.samples, tokens)
+        log_q = -jnp.where(masked.selected, outputs.sample_losses, outputs.losses)
 
         hidden = discriminator.encode(corrupted, segments, types, key.discriminator)
-        energies = discriminator.detect(hidden)
-        logits = energies + jax.lax.stop_gradient(log_q) + noise_odds(self.config.selection_rate)
+        energies = discriminator.detect(hidden, segments)
+        logits = (
+            energies
+            + jax.lax.stop_gradient(log_q)
+            + noise_odds(self.config.objective.selection_rate)
+        )
         losses = binary_cross_entropy(logits, masked.selected)
 
-        steps = Steps(
+        intermediates = Intermediates(
             masked,
             guesses._replace(states=gather(guesses.states, masked.positions)),
-            jax.tree.map(lambda x: gather(x, masked.positions), verdicts),
+            jax.tree.map(lambda x: gather(x, masked.positions), outputs),
             Detection(corrupted, masked.selected, logits, losses),
         )
-        sums = {"generator_loss": generator_loss} | self._tallies(steps, batch)
+        sums = {"generator_loss": generator_loss} | self._tallies(intermediates, batch)
         sums |= self._correction(model, hidden, gather(tokens, masked.positions), masked)
-        return Outcome(self._losses(sums | counts)["loss"], sums, steps)
+        return LossOutput(self._losses(sums | counts)["loss"], sums, intermediates)
+
+    @classmethod
+    def check(cls, config: PretrainConfig) -> None:
+        objective, refuse = config.objective, partial(require_defaults, config, "objective.name")
+        keys = ["generator.output", "objective.mask_share"]
+        keys += ["generator.kind"] * (config.generator.kind != "uniform")
+        refuse(keys, "its generator is two towers that read the clean text")
+        keys = SAMPLING + ["objective.selection"] * (objective.selection != "coin")
+        keys += ["objective.selection_rate"] * (objective.selection_rate == 1)
+        refuse(keys, "its loss relies on the noise being exactly as stated")
+        super().check(config)
+
+    @classmethod
+    def generator_head(cls, config: PretrainConfig) -> Head:
+        return "cloze"
+
+    def _generator_flops(self) -> int:
+        """Two towers, and a guess at every position."""
+        spec, length = self.pair.generator, self.config.train.sequence_length
+        guesses = length * spec.embedding_width * (2 * spec.width + spec.vocab_size)
+        return 2 * (2 * spec.multiplications(length) + guesses)

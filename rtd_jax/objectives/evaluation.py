@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from rtd_jax.batch import Batch, Params
-from rtd_jax.objectives.pretext import Pretext
-from rtd_jax.training.parallel import Layout
+from rtd_jax.data.batch import Batch, Params
+from rtd_jax.objectives.objective import PretrainObjective
+from rtd_jax.training.parallel import DeviceLayout
 from rtd_jax.training.step import row_keys
 
 _SEED = 0  # fixed, so that figures compare across steps and runs
@@ -42,8 +42,8 @@ class Evaluation:
 
     def __init__(
         self,
-        objective: Pretext,
-        layout: Layout,
+        objective: PretrainObjective,
+        layout: DeviceLayout,
         take: Callable[[np.ndarray], Batch],
         count: int,
         rows_per_device: int,
@@ -55,7 +55,7 @@ class Evaluation:
         self._pool = some.tokens[self._is_text(some)]
         # An energy says how unlikely a token is. Its odds of being noise need the noise's too.
         frequencies = 0.5 + np.bincount(self._pool, minlength=objective.vocabulary.size)
-        self._noise_logs = np.log(frequencies) * (objective.config.name == "electric")
+        self._noise_logs = np.log(frequencies) * objective.gives_energies
 
     def __call__(self, params: Params, watch: Watcher | None = None) -> dict[str, Any]:
         sums: Counter[str] = Counter()
@@ -90,11 +90,10 @@ class Evaluation:
         batch, swapped, numbers = inputs
         keys = row_keys(jax.random.key(_SEED), numbers)
         counts = self.objective.count(batch, keys)
-        _, sums, steps = self.objective(params, batch, keys, counts, None)
-        if (seen := steps.detection) is None:
+        _, sums, intermediates = self.objective(params, batch, keys, counts, None)
+        if (seen := intermediates.detection) is None:
             return sums, None
-        discriminator = self.objective.model.bind({"params": params}).discriminator
-        swap_logits = discriminator(swapped, batch.segments)
+        swap_logits = self.objective.detect(params, swapped, batch.segments)
         return sums, (seen.corrupted, seen.logits, seen.replaced, swap_logits)
 
     def _is_text(self, batch: Batch) -> np.ndarray:

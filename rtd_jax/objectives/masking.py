@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rtd_jax.config import Selection
+from rtd_jax.config.settings import Selection
 from rtd_jax.nn.randomness import split, uniform
 
 _LONGEST_WORD = 8  # tokens; in a script without spaces, a whole sentence would be one word

@@ -1,1 +1,1 @@
-"""Fine-tuning tasks: each reads examples, supplies an objective and scores predictions."""
+"""The fine-tuning tasks. Each reads examples, names its head, and owns its loss and scores."""

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from rtd_jax.batch import Batch
+from rtd_jax.data.batch import Batch
 from rtd_jax.data.pieces import Piece, lay_out, pack
 
 _SHORTEST_ROW = 64

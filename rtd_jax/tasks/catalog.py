@@ -1,14 +1,14 @@
 """The tasks by name, and the settings that suit each."""
 
-from dataclasses import replace
-
-from rtd_jax.config import FinetuneConfig, OptimizerConfig
+from rtd_jax.config.parsing import update
+from rtd_jax.config.settings import FinetuneConfig, OptimizerConfig
 from rtd_jax.errors import UserError, suggest
-from rtd_jax.recipes import update
-from rtd_jax.specs import NetworkSpec
-from rtd_jax.tasks.classification import Classification, Regression
-from rtd_jax.tasks.glue import GLUE
-from rtd_jax.tasks.spans import Spans
+from rtd_jax.models.spec import NetworkSpec
+from rtd_jax.models.stored import StoredModel
+from rtd_jax.tasks.classification import Classification
+from rtd_jax.tasks.glue import GLUE, GLUE_SETTINGS
+from rtd_jax.tasks.question_answering import QuestionAnswering
+from rtd_jax.tasks.regression import Regression
 from rtd_jax.tasks.tagging import Tagging
 from rtd_jax.tasks.task import Task
 
@@ -16,7 +16,7 @@ TASKS: dict[str, type[Task]] = {
     "classification": Classification,
     "regression": Regression,
     "tagging": Tagging,
-    "qa": Spans,
+    "qa": QuestionAnswering,
     **{name: Classification if glue.labels else Regression for name, glue in GLUE.items()},
 }
 
@@ -34,9 +34,15 @@ def default_config(name: str, network: NetworkSpec) -> FinetuneConfig:
     )
     # Adam keeps its bias correction, unlike the paper's: short runs are unsteady without it.
     optimizer = OptimizerConfig("adamw", rate, weight_decay=0.0, layer_decay=layer_decay)
-    changes = {
-        "train.epochs": {"rte": 10, "stsb": 10, "qa": 2}.get(name, 3),
-        "train.sequence_length": min(384 if name == "qa" else 128, network.max_positions),
-        "data.swap_pairs": name in ("mrpc", "stsb"),
-    }
-    return update(replace(FinetuneConfig(), optimizer=optimizer), changes)
+    config = FinetuneConfig(optimizer=optimizer)
+    config = update(config, task_class(name).defaults | GLUE_SETTINGS.get(name, {}))
+    length = min(config.train.sequence_length, network.max_positions)
+    return update(config, {"train.sequence_length": length})
+
+
+def task_name(model: StoredModel) -> str | None:
+    """The task that a model was trained for, or else the first that has its kind of head."""
+    spec, stored = model.network.spec, model.metadata.task
+    head = spec.head, spec.problem_type
+    fitting = [name for name, task in TASKS.items() if (task.head, task.problem_type) == head]
+    return stored.name if stored and stored.name in fitting else next(iter(fitting), None)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import groupby
 
-from rtd_jax.config import TaskConfig
+from rtd_jax.config.settings import TaskConfig
 from rtd_jax.data.reading import Origin, ReadLog, format_of, read_lines, read_table
 from rtd_jax.errors import UserError
 from rtd_jax.tasks.examples import Example, spell_label
@@ -13,7 +13,7 @@ from rtd_jax.tasks.tables import only_column
 _COMMENT = re.compile(r"# [\w .-]+ = \S")  # a `#` alone is a word
 
 
-def read_sentences(
+def read_tagged_sentences(
     source: str, config: TaskConfig, log: ReadLog, *, labelled: bool
 ) -> Iterator[Example]:
     """A target is a tuple of (origin, tag), one for each word."""

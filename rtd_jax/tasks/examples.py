@@ -12,7 +12,7 @@ from rtd_jax.data.reading import Origin
 from rtd_jax.data.reading.table import fold
 from rtd_jax.errors import UserError, suggest
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class Example(NamedTuple):
@@ -52,7 +52,7 @@ def distinct_labels(spellings: Iterable[str]) -> tuple[str, ...]:
         groups[label_key(label)].append(label)
     for group in groups.values():
         if len(group) > 1:
-            logger.warning("%s are taken to be one label.", " and ".join(map(repr, group)))
+            log.warning("%s are taken to be one label.", " and ".join(map(repr, group)))
     numeric = all(re.fullmatch(r"-?\d+", key) for key in groups)
     return tuple(groups[key][0] for key in (sorted(groups, key=int) if numeric else sorted(groups)))
 

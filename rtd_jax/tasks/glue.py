@@ -18,6 +18,12 @@ class Glue(NamedTuple):
 _SENTENCES = ("sentence1", "sentence2")
 _ENTAILMENT = ("entailment", "not_entailment")
 COLA_COLUMNS = ("source", "label", "mark", "sentence")  # its labelled files have no header
+# Where the ELECTRA paper's settings for a task differ from its usual ones.
+GLUE_SETTINGS: dict[str, dict[str, Any]] = {
+    "mrpc": {"data.swap_pairs": True},
+    "stsb": {"data.swap_pairs": True, "train.epochs": 10},
+    "rte": {"train.epochs": 10},
+}
 
 GLUE = {
     "cola": Glue("CoLA", ("sentence",), other_labels=("unacceptable", "acceptable")),

@@ -1,86 +1,76 @@
-"""The loss of fine-tuning, for each kind of head, over rows of packed pieces.
+"""Joins a task's loss to a network, as the training step wants it."""
 
-What `Batch.targets` holds, besides `IGNORED`:
-
-- classification: the class, at a piece's first token; tagging: the class, at a word's first token.
-- regression: the value, at a piece's first token.
-- qa: for the start and for the end, 1 at the right token and 0 at the other candidates.
-"""
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from rtd_jax.batch import Batch, Params
-from rtd_jax.data.pieces import IGNORED, Piece
-from rtd_jax.nn.networks import TaskModel
-from rtd_jax.nn.sight import piece_positions, same_piece
-from rtd_jax.objectives.losses import cross_entropy, masked_sum, mean
-from rtd_jax.specs import HeadKind
-from rtd_jax.training.objective import Outcome, Sums
+from rtd_jax.data.batch import Batch, Params
+from rtd_jax.models.network import Network
+from rtd_jax.models.stored import TrainedNetwork
+from rtd_jax.objectives.losses import masked_sum, mean
+from rtd_jax.tasks.task import Task
+from rtd_jax.training.objective import LossOutput, Sums
 
 
 @dataclass(frozen=True)
 class TaskObjective:
-    model: TaskModel
+    task: type[Task]
+    model: Network
+
+    @property
+    def whole_batch(self) -> bool:
+        return self.task.whole_batch
 
     def __call__(
         self, params: Params, batch: Batch, keys: Array, counts: Sums, step: Array | None
-    ) -> Outcome:
-        model = self.model.bind({"params": params})
-        logits = model(batch.tokens, batch.segments, batch.types, None if step is None else keys)
-        total = masked_sum(self._losses(logits, batch), self._counted(batch))
-        return Outcome(mean(total, counts["targets"]), {"loss": total} | self.count(batch, keys))
+    ) -> LossOutput:
+        return self.loss(self.outputs(params, batch, keys, step), batch, counts)
 
-    def init(self, key: Array) -> Params:
-        """A fresh head on a body of zeros. The body is always loaded, and drawing it is slow."""
-        params = self.model.init(key, jnp.zeros((1, 1), int))["params"]
-        return jax.tree.map(jnp.zeros_like, dict(params)) | {"head": params["head"]}
+    def outputs(self, params: Params, batch: Batch, keys: Array, step: Array | None) -> Array:
+        model = self.model.bind({"params": params})
+        return model(batch.tokens, batch.segments, batch.types, None if step is None else keys)
+
+    def loss(self, outputs: Array, batch: Batch, counts: Sums) -> LossOutput:
+        sums = loss_sums(self.task, outputs, batch)
+        return LossOutput(mean(sums["loss"], counts["targets"]), sums)
 
     def count(self, batch: Batch, keys: Array) -> Sums:
-        return {"targets": self._counted(batch).sum(dtype=jnp.float32)}
+        return {"targets": self.task.counted(batch).sum(dtype=jnp.float32)}
 
     def summarize(self, sums: Mapping[str, float]) -> dict[str, float]:
         return {"loss": float(mean(sums["loss"], sums["targets"]))}
 
-    def _counted(self, batch: Batch) -> Array:
-        match self.model.spec.head:
-            case "regression":  # any number may be a target
-                return (piece_positions(batch.segments) == 0) & (batch.segments > 0)
-            case "qa":
-                return batch.targets == 1
-            case _:
-                return batch.targets != IGNORED
+    def init(self, key: Array) -> Params:
+        """A fresh head on a body of zeros. The body is always loaded, and drawing it is slow."""
+        params = self.model.init(key, jnp.zeros((1, 1), int))["params"]
+        return {
+            name: part if name == "head" else jax.tree.map(jnp.zeros_like, part)
+            for name, part in params.items()
+        }
 
-    def _losses(self, logits: Array, batch: Batch) -> Array:
-        match self.model.spec.head:
-            case "regression":
-                return (logits[..., 0] - batch.targets) ** 2
-            case "qa":  # a softmax over the candidates of each piece
-                rivals = same_piece(batch.segments)[..., None] & (batch.targets != IGNORED)[:, None]
-                return jax.nn.logsumexp(jnp.where(rivals, logits[:, None], -1e9), axis=2) - logits
-            case _:
-                return cross_entropy(logits, jnp.maximum(batch.targets, 0))
+    def starting_weights(self, source: TrainedNetwork) -> Params:
+        """The body, and as much of the head as transformers would keep. The rest starts afresh."""
+        old, new, params = source.spec, self.model.spec, source.params
+        body = {name: params[name] for name in ("embeddings", "encoder")}
+        if new.head == "none":
+            return body
+        alike = (old.head, old.problem_type) == (new.head, new.problem_type)
+        if not (
+            alike and self.task.keeps_output_layer and sorted(old.labels) == sorted(new.labels)
+        ):
+            return body | {"head": old.reusable_head(params, new.head)}
+        columns = [old.labels.index(label) for label in new.labels] or slice(None)
+        output = {name: part[..., columns] for name, part in params["head"]["output"].items()}
+        return body | {"head": params["head"] | {"output": output}}
 
 
-def loss_of_outputs(
-    head: HeadKind, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]
-) -> float:
-    """The same loss from outputs that are already on the host, which saves a second pass."""
-    losses = []
-    for (_, _, targets), logits in zip(pieces, outputs, strict=True):
-        if head == "regression":
-            losses.append((logits[0] - targets[0]) ** 2)
-        elif head == "qa":
-            totals = np.logaddexp.reduce(logits[targets[:, 0] != IGNORED], axis=0)
-            losses.append((totals - logits)[targets == 1])
-        else:
-            counted = np.flatnonzero(targets != IGNORED)
-            totals = np.logaddexp.reduce(logits[counted], axis=1)
-            losses.append(totals - logits[counted, targets[counted]])
-    every = np.concatenate(losses, dtype=float)
-    return float(mean(every.sum(), len(every)))
+@partial(jax.jit, static_argnums=0)
+def loss_sums(task: type[Task], outputs: Array, batch: Batch) -> Sums:
+    """The summed loss of some rows, and the number of targets in them."""
+    counted = task.counted(batch)
+    total = masked_sum(task.losses(outputs, batch), counted)
+    return {"loss": total, "targets": counted.sum(dtype=jnp.float32)}

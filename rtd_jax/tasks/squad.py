@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from rtd_jax.config import TaskConfig
+from rtd_jax.config.settings import TaskConfig
 from rtd_jax.data.reading import Origin, ReadLog, format_of, read_json_values, read_lines
 from rtd_jax.data.reading.decoding import nfc
 from rtd_jax.errors import UserError

@@ -7,13 +7,13 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from rtd_jax.config import TaskConfig
+from rtd_jax.checkpoints.metadata import TaskSpec
+from rtd_jax.config.settings import TaskConfig
 from rtd_jax.data.reading import Origin, ReadLog, Table, format_of, read_lines, read_table
 from rtd_jax.data.reading.table import TEXT_NAMES, fold
 from rtd_jax.errors import UserError
 from rtd_jax.tasks.examples import Example
 from rtd_jax.tasks.glue import COLA_COLUMNS, GLUE
-from rtd_jax.tasks.spec import TaskSpec
 
 _PAIR_NAMES = (
     ("sentence1", "sentence2"),

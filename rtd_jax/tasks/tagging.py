@@ -8,15 +8,17 @@ from typing import Self
 
 import numpy as np
 
-from rtd_jax.config import TaskConfig
+from rtd_jax.checkpoints.metadata import TaskSpec
+from rtd_jax.config.settings import TaskConfig
 from rtd_jax.data.pieces import IGNORED, Piece
 from rtd_jax.data.reading import Origin, ReadLog
+from rtd_jax.data.reading.readers import read_table
 from rtd_jax.errors import UserError
-from rtd_jax.tasks.conll import read_sentences
+from rtd_jax.tasks.conll import read_tagged_sentences
 from rtd_jax.tasks.examples import Example, distinct_labels, label_key, unknown_label
 from rtd_jax.tasks.metrics import split_tag, tagging_scores
-from rtd_jax.tasks.spec import TaskSpec
-from rtd_jax.tasks.task import Case, Outputs, Prediction, Task
+from rtd_jax.tasks.tables import read_rows
+from rtd_jax.tasks.task import EncodedExample, Outputs, Prediction, Task
 
 logger = logging.getLogger(__name__)
 
@@ -24,13 +26,14 @@ logger = logging.getLogger(__name__)
 class Tagging(Task):
     """A word's tag stands at its first token, in the window where it has most context."""
 
-    head = "tagging"
+    head = "token_classification"
+    summary = "tagger"
 
     @classmethod
     def read(
         cls, source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog, *, labelled: bool
     ) -> tuple[list[Example], TaskSpec]:
-        return list(read_sentences(source, config, log, labelled=labelled)), spec
+        return list(read_tagged_sentences(source, config, log, labelled=labelled)), spec
 
     def fit(self, examples: Sequence[Example]) -> Self:
         tags = [entry for example in examples for entry in example.target]
@@ -54,7 +57,7 @@ class Tagging(Task):
             )
         return replace(self, labels=labels)
 
-    def encode(self, examples: Sequence[Example]) -> list[Case]:
+    def encode(self, examples: Sequence[Example]) -> list[EncodedExample]:
         self._check_tags(examples)
         # Within a text, a word follows a space, which byte-level tokenizers make part of it.
         spelled = [[" " * (i > 0) + word for i, word in enumerate(e.texts)] for e in examples]
@@ -71,18 +74,36 @@ class Tagging(Task):
             for example, words in zip(examples, spelled, strict=True)
         ]
 
-    def decode(self, case: Case, outputs: Outputs) -> Prediction:
+    def decode(self, case: EncodedExample, outputs: Outputs) -> Prediction:
         logits = np.concatenate([out[at] for out, at in zip(outputs, case.places, strict=True)])
         tags = [self.labels[index] for index in logits.argmax(-1)]
         return {"words": list(case.example.texts), "tags": tags}
 
-    def score(self, cases: Sequence[Case], predictions: Sequence[Prediction]) -> dict[str, float]:
+    def score(
+        self, cases: Sequence[EncodedExample], predictions: Sequence[Prediction]
+    ) -> dict[str, float]:
         truth = [[self._spelled(tag) for _, tag in case.example.target] for case in cases]
         scores = tagging_scores(truth, [each["tags"] for each in predictions])
         marks_entities = all(split_tag(label)[0] for label in self.labels)
         return scores if marks_entities else {"accuracy": scores["accuracy"]}
 
-    def _case(self, example: Example, words: list[np.ndarray], room: int) -> Case:
+    def read_inputs(self, source: str, config: TaskConfig, log: ReadLog) -> list[Example]:
+        if any(map(read_table(source, config, ReadLog()).find, ("tokens", "words"))):
+            return super().read_inputs(source, config, log)
+        rows, _ = read_rows(
+            source, replace(self.spec, label_field=None), config, log, labelled=False
+        )
+        return [row._replace(texts=self.split(row.texts[0])) for row in rows]
+
+    def split(self, text: str, *, is_line: bool = False) -> tuple[str, ...]:
+        return tuple(text.split())
+
+    @property
+    def text_counts(self) -> range:
+        """An input's texts are its words."""
+        return range(2**31)
+
+    def _case(self, example: Example, words: list[np.ndarray], room: int) -> EncodedExample:
         ids = np.concatenate([np.zeros(0, np.int32), *words])
         starts = np.cumsum([0, *map(len, words)])[:-1]
         windows = self.windows(len(ids), room)
@@ -92,14 +113,14 @@ class Tagging(Task):
         wanted = np.array([IGNORED if index is None else index for index in classes], np.int32)
         pieces, places = [], []
         for number, window in enumerate(windows):
-            tokens, types = self.tokenizer.frame(ids[window.start : window.stop])
+            tokens, types = self.tokenizer.add_special_tokens(ids[window.start : window.stop])
             places.append(starts[owners == number] - window.start + 1)  # after the class token
             targets = None
             if example.target is not None:
                 targets = np.full(len(tokens), IGNORED, np.int32)
                 targets[places[-1]] = wanted[owners == number]
             pieces.append(Piece(tokens, types, targets))
-        return Case(example, pieces, places)
+        return EncodedExample(example, pieces, places)
 
     def _check_tags(self, examples: Sequence[Example]) -> None:
         """A new place in a known kind of entity is let through: CoNLL-2000's test set has one."""

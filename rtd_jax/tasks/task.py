@@ -1,21 +1,25 @@
-"""What every task does: examples become pieces, outputs become predictions, and those, scores."""
+"""What every task does: it reads and encodes examples, and owns its head, loss and scores."""
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from rtd_jax.config import TaskConfig
-from rtd_jax.data.pieces import Piece
+from rtd_jax.checkpoints.metadata import TaskSpec
+from rtd_jax.config.settings import TaskConfig
+from rtd_jax.data.batch import Batch, Params
+from rtd_jax.data.pieces import IGNORED, Piece
 from rtd_jax.data.reading import ReadLog
 from rtd_jax.data.tokenizer import Tokenizer
-from rtd_jax.specs import HeadKind
+from rtd_jax.models.spec import Head
+from rtd_jax.objectives.losses import cross_entropy
 from rtd_jax.tasks.examples import Example, label_key
-from rtd_jax.tasks.spec import TaskSpec
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +27,7 @@ Prediction = dict[str, Any]
 Outputs = Sequence[np.ndarray]  # [T, C] for each piece of one case
 
 
-class Case(NamedTuple):
+class EncodedExample(NamedTuple):
     """An example as the network sees it."""
 
     example: Example
@@ -34,7 +38,13 @@ class Case(NamedTuple):
 
 @dataclass(frozen=True)
 class Task(ABC):
-    head: ClassVar[HeadKind]
+    head: ClassVar[Head]  # which the model's family builds, with a logit for each label
+    problem_type: ClassVar[str | None] = None  # as transformers knows it
+    summary: ClassVar[str]  # what such a model is, for its card
+    defaults: ClassVar[dict[str, Any]] = {}  # settings in which it differs from other tasks
+    whole_batch: ClassVar[bool] = False  # whether `losses` compares the rows of the global batch
+    keeps_output_layer: ClassVar[bool] = True  # of a model that has one for the same labels
+    pair_name: ClassVar[str] = "a pair of texts"
 
     spec: TaskSpec
     tokenizer: Tokenizer
@@ -55,20 +65,49 @@ class Task(ABC):
         """This task with what its training examples settle, such as the labels."""
 
     @abstractmethod
-    def encode(self, examples: Sequence[Example]) -> list[Case]:
+    def encode(self, examples: Sequence[Example]) -> list[EncodedExample]:
         """The pieces of an example that has a target carry targets."""
 
+    @staticmethod
+    def counted(batch: Batch) -> Array:
+        """Where the loss counts. It is the mean over those places."""
+        return batch.targets != IGNORED
+
+    @staticmethod
+    def losses(logits: Array, batch: Batch) -> Array:
+        """The loss at each place, from [B, T, C]. Unless a task says otherwise, it has classes."""
+        return cross_entropy(logits, jnp.maximum(batch.targets, 0))
+
     @abstractmethod
-    def decode(self, case: Case, outputs: Outputs) -> Prediction: ...
+    def decode(self, case: EncodedExample, outputs: Outputs) -> Prediction: ...
 
     @abstractmethod
     def score(
-        self, cases: Sequence[Case], predictions: Sequence[Prediction]
+        self, cases: Sequence[EncodedExample], predictions: Sequence[Prediction]
     ) -> dict[str, float]: ...
 
-    def calibrate(self, cases: Sequence[Case], outputs: Sequence[Outputs]) -> Self:
+    def calibrate(self, cases: Sequence[EncodedExample], outputs: Sequence[Outputs]) -> Self:
         """This task with what its validation examples settle."""
         return self
+
+    def in_target_units(self, params: Params) -> tuple[TaskSpec, Params]:
+        """The same model, with any scaling that `decode` does moved into its weights."""
+        return self.spec, params
+
+    def read_inputs(self, source: str, config: TaskConfig, log: ReadLog) -> list[Example]:
+        """The inputs to predict in a file of records."""
+        spec = replace(self.spec, label_field=None)
+        return self.read(source, spec, config, log, labelled=False)[0]
+
+    def split(self, text: str, *, is_line: bool = False) -> tuple[str, ...]:
+        """The texts of an input that is given as one string. In a line, a tab parts a pair."""
+        at_tab = is_line and 2 in self.text_counts
+        return tuple(part.strip() for part in (text.split("\t") if at_tab else [text]))
+
+    @property
+    def text_counts(self) -> Container[int]:
+        """How many texts an input may have. Others' models do not say whether they take pairs."""
+        return [len(self.spec.text_fields)] if self.spec.text_fields else [1, 2]
 
     def class_of(self, label: str) -> int | None:
         return self._classes.get(label_key(label))
@@ -78,9 +117,9 @@ class Task(ABC):
         return {label_key(label): index for index, label in enumerate(self.labels)}
 
     def room(self, texts: int) -> int:
-        """How many tokens of text fit a piece that frames one text, or two."""
+        """How many tokens of text fit a piece that holds one text, or two."""
         return self.spec.sequence_length - len(
-            self.tokenizer.frame([], [] if texts > 1 else None)[0]
+            self.tokenizer.add_special_tokens([], [] if texts > 1 else None)[0]
         )
 
     def windows(self, tokens: int, room: int) -> list[range]:
@@ -90,7 +129,7 @@ class Task(ABC):
         return [range(start, min(start + room, tokens)) for start in starts]
 
 
-def report_truncation(cases: Sequence[Case], sequence_length: int) -> int:
+def report_truncation(cases: Sequence[EncodedExample], sequence_length: int) -> int:
     """Warns of the examples that lost text, and returns their number."""
     cut = [case.example for case in cases if case.truncated]
     if cut:

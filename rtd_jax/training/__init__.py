@@ -1,1 +1,1 @@
-"""The step, the loop and what they store. Nothing here knows an objective by name."""
+"""The step and the loop. Nothing here knows an objective, a task or a family."""

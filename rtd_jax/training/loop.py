@@ -12,37 +12,37 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Protocol
 
-from rtd_jax.batch import Batch, Params
-from rtd_jax.config import RunConfig
+from rtd_jax.checkpoints.metrics import MetricsLine, MetricsLog
+from rtd_jax.checkpoints.saving import Checkpoints
+from rtd_jax.config.settings import RunConfig
+from rtd_jax.data.batch import Batch, Params
 from rtd_jax.errors import Interrupted, UserError
-from rtd_jax.training.checkpoints import Checkpoints
 from rtd_jax.training.hosts import is_primary, on_primary
-from rtd_jax.training.metrics import Line, MetricsLog
 from rtd_jax.training.profiling import ProfileWindow
-from rtd_jax.training.step import Report, State
+from rtd_jax.training.step import StepReport, TrainState
 from rtd_jax.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Job:
-    """What a workflow asks of the loop. Every host calls `batches` and `evaluate`."""
+class TrainingJob:
+    """What a run asks of the loop. Every host calls `batches` and `evaluate`."""
 
     trainer: Trainer
     config: RunConfig
     batches: Callable[[int, slice], Batch]  # the given rows of a step's global batch
-    evaluate: Callable[[Params], Line]  # held-out figures, `loss` among them
+    evaluate: Callable[[Params], MetricsLine]  # held-out figures, `loss` among them
     evaluate_every: int
     max_skipped_steps: int
     tokens_per_step: float
     # Warnings about the course of the run, given its training lines so far.
-    diagnose: Callable[[Sequence[Line]], list[str]] = lambda lines: []
+    diagnose: Callable[[Sequence[MetricsLine]], list[str]] = lambda lines: []
 
 
 class Monitor(Protocol):
     def advance(self, step: int) -> None: ...
-    def show(self, line: Line) -> None: ...
+    def show(self, line: MetricsLine) -> None: ...
 
 
 class Request(IntEnum):
@@ -56,7 +56,7 @@ class Loop:
 
     def __init__(
         self,
-        job: Job,
+        job: TrainingJob,
         checkpoints: Checkpoints,
         metrics: MetricsLog | None,
         monitor: Monitor,
@@ -66,12 +66,12 @@ class Loop:
         self.job, self.checkpoints, self.metrics = job, checkpoints, metrics
         self.monitor, self.profile, self.check = monitor, profile, check
         self._signal: int | None = None
-        self._unread: deque[tuple[int, Report]] = deque()
-        self._window = _Window(compiles=True)
+        self._unread: deque[tuple[int, StepReport]] = deque()
+        self._interval = _Interval(compiles=True)
         self._saved_at = time.monotonic()
         self._warned: set[str] = set()
 
-    def run(self, state: State) -> tuple[State, Line]:
+    def run(self, state: TrainState) -> tuple[TrainState, MetricsLine]:
         """Trains to the last step. Gives the state there, and its held-out figures."""
         job, config, trainer = self.job, self.job.config, self.job.trainer
         step, heldout = int(state.step), None
@@ -95,7 +95,7 @@ class Loop:
                 request = max(request, self._read_reports(leave=0))
                 ends = step == trainer.steps or request == Request.STOP
                 # Weights whose updates have stopped being finite must not oust sound ones.
-                healthy = not self._window.report.skipped_in_a_row
+                healthy = not self._interval.report.skipped_in_a_row
                 if logs:
                     self._log_training(step)
                 if evaluates:
@@ -138,7 +138,7 @@ class Loop:
         while len(self._unread) > leave:
             before, call = self._unread.popleft()
             reports = self.job.trainer.read(call)
-            self._window.add(reports)
+            self._interval.add(reports)
             self.monitor.advance(before + len(reports))
             request = max(request, int(reports[0].request))
             for step, report in enumerate(reports, before + 1):
@@ -158,16 +158,16 @@ class Loop:
             )
 
     def _log_training(self, step: int) -> None:
-        window, self._window = self._window, _Window()
+        interval, self._interval = self._interval, _Interval()
         if not self.metrics:
             return
-        line: Line = {"step": step, "split": "train", "loss": math.nan}
-        line |= self.job.trainer.objective.summarize(window.sums) if window.sums else {}
+        line: MetricsLine = {"step": step, "split": "train", "loss": math.nan}
+        line |= self.job.trainer.objective.summarize(interval.sums) if interval.sums else {}
         line |= {
-            "learning_rate": float(window.report.learning_rate),
-            "gradient_norm": float(window.report.gradient_norm),
-            "skipped_steps": int(window.report.skipped),
-            "tokens_per_second": window.steps_per_second() * self.job.tokens_per_step,
+            "learning_rate": float(interval.report.learning_rate),
+            "gradient_norm": float(interval.report.gradient_norm),
+            "skipped_steps": int(interval.report.skipped),
+            "tokens_per_second": interval.steps_per_second() * self.job.tokens_per_step,
         }
         earlier = [each for each in self.metrics.lines if each["split"] == "train"]
         if warnings := [w for w in self.job.diagnose([*earlier, line]) if w not in self._warned]:
@@ -178,17 +178,17 @@ class Loop:
         self.metrics.write(line)
         self.monitor.show(line)
 
-    def _evaluate(self, step: int, state: State) -> Line:
+    def _evaluate(self, step: int, state: TrainState) -> MetricsLine:
         began = time.monotonic()
         figures = self.job.evaluate(state.params)
-        self._window.began += time.monotonic() - began  # or it would count as slow training
+        self._interval.began += time.monotonic() - began  # or it would count as slow training
         if self.metrics:
             line = {"step": step, "split": "heldout"} | figures
             self.metrics.write(line)
             self.monitor.show(line)
         return {"step": step} | figures
 
-    def _save(self, step: int, state: State, lasting: bool) -> None:
+    def _save(self, step: int, state: TrainState, lasting: bool) -> None:
         self.checkpoints.wait()  # or the host would hold two copies
         arrays = self.job.trainer.layout.to_host(state)
         if self.metrics:
@@ -223,17 +223,17 @@ class Loop:
                 signal.signal(number, handler or signal.SIG_DFL)
 
 
-class _Window:
+class _Interval:
     """The steps since the last training line."""
 
-    report: Report  # the latest
+    report: StepReport  # the latest
 
     def __init__(self, *, compiles: bool = False) -> None:
         self.sums: Counter[str] = Counter()
         self.compiles = compiles  # the call that compiles is not timed
         self.steps, self.began = 0, time.monotonic()
 
-    def add(self, reports: Sequence[Report]) -> None:
+    def add(self, reports: Sequence[StepReport]) -> None:
         self.report = reports[-1]
         if self.compiles:
             self.compiles, self.began = False, time.monotonic()

@@ -11,7 +11,7 @@ import optax
 from flax.traverse_util import flatten_dict, path_aware_map
 from jax import Array
 
-from rtd_jax.config import OptimizerConfig
+from rtd_jax.config.settings import OptimizerConfig
 
 Path = tuple[Any, ...]  # the names that lead to a parameter
 
@@ -32,21 +32,21 @@ def learning_rate(config: OptimizerConfig, steps: int, step: Array | int) -> Arr
 
 
 def direction(
-    config: OptimizerConfig, apart: Mapping[str, OptimizerConfig] | None = None
+    config: OptimizerConfig, groups: Mapping[str, OptimizerConfig] | None = None
 ) -> optax.GradientTransformation:
     """Turns gradients into the update at rate 1.
 
     The step applies the rate, so the schedule follows the step number even past skipped updates.
-    `apart` names top-level parts of the parameters that have their own settings, and are clipped
+    `groups` names top-level parts of the parameters that have their own settings, and are clipped
     alone. All follow one schedule.
     """
-    if apart:
+    if groups:
         rules = {"rest": direction(config)} | {
             name: optax.chain(direction(own), optax.scale(own.learning_rate / config.learning_rate))
-            for name, own in apart.items()
+            for name, own in groups.items()
         }
         return optax.partition(
-            rules, _by_path(lambda path: path[0] if path[0] in apart else "rest")
+            rules, _by_path(lambda path: path[0] if path[0] in groups else "rest")
         )
     adam = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
     rule = {

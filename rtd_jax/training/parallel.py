@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from rtd_jax.training.step import Feed, State
+from rtd_jax.training.step import StepInput, TrainState
 
 AXIS = "devices"
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # XLA's own choice leaves half of AVX-512 idle
@@ -20,7 +20,7 @@ def device_mesh(devices: Sequence[Any] | None = None) -> Mesh:
     return Mesh(np.array(in_order), (AXIS,), axis_types=(AxisType.Auto,))
 
 
-class Layout:
+class DeviceLayout:
     """Where the rows and the state lie.
 
     Rows are always split among the devices. Under "pmap" each device runs the step on its rows,
@@ -75,7 +75,7 @@ class Layout:
 
         return jax.tree.map(fetch, tree)
 
-    def jit_step(self, step: Callable[..., Any], state: State) -> Any:
+    def jit_step(self, step: Callable[..., Any], state: TrainState) -> Any:
         """The step over global arrays. It takes the old state's memory for the new."""
         if self.mode == "pmap":
             # What `jax.pmap` does inside. It does not sum gradients for us, as the default would.
@@ -98,12 +98,14 @@ class Layout:
             compiler_options=_CPU_OPTIONS if jax.default_backend() == "cpu" else None,
         )
 
-    def compile_step(self, step: Callable[..., Any], state: State) -> Callable[[State, Feed], Any]:
+    def compile_step(
+        self, step: Callable[..., Any], state: TrainState
+    ) -> Callable[[TrainState, StepInput], Any]:
         """The step, as a function of the placed state and this host's rows."""
         # `jax.pmap` takes no compiler options, and across hosts it copies the state on every call.
         if self.mode != "pmap" or self.devices == 1 or jax.process_count() > 1:
             jitted = self.jit_step(step, state)
-            return lambda state, feed: jitted(state, self.place_rows(feed))
+            return lambda state, inputs: jitted(state, self.place_rows(inputs))
         pmapped = jax.pmap(
             partial(step, axis=AXIS),
             AXIS,
@@ -112,8 +114,8 @@ class Layout:
             devices=list(self.mesh.devices.flat),
             donate_argnums=0,
         )
-        return lambda state, feed: pmapped(
-            state, jax.tree.map(lambda x: x.reshape(self.devices, -1, *x.shape[1:]), feed)
+        return lambda state, inputs: pmapped(
+            state, jax.tree.map(lambda x: x.reshape(self.devices, -1, *x.shape[1:]), inputs)
         )
 
     def compile_forward(self, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

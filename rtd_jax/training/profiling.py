@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from rtd_jax.config import ProfileConfig
-from rtd_jax.storage import Folder
+from rtd_jax.config.settings import ProfileConfig
+from rtd_jax.storage.folder import Folder
 from rtd_jax.training.hosts import is_primary
 
 log = logging.getLogger(__name__)

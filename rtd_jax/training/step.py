@@ -2,19 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from rtd_jax.batch import Array, Batch, Params
-from rtd_jax.config import OptimizerConfig
-from rtd_jax.training.objective import Objective, Sums
+from rtd_jax.config.settings import OptimizerConfig
+from rtd_jax.data.batch import Array, Batch, Params
+from rtd_jax.training.objective import Objective, Sums, WholeBatchObjective
 from rtd_jax.training.optimizer import direction, learning_rate
 
 
-class State(NamedTuple):
+class TrainState(NamedTuple):
     """All that a run needs to go on. A checkpoint holds exactly this."""
 
     step: Array
@@ -25,7 +25,7 @@ class State(NamedTuple):
     skipped_in_a_row: Array
 
 
-class Feed(NamedTuple):
+class StepInput(NamedTuple):
     """A step's input. Every array has the rows as its first axis."""
 
     batch: Batch
@@ -33,7 +33,7 @@ class Feed(NamedTuple):
     requests: Array  # [B] what each row's host asks of the loop; see `Report.request`
 
 
-class Report(NamedTuple):
+class StepReport(NamedTuple):
     sums: Sums
     learning_rate: Array
     gradient_norm: Array
@@ -49,23 +49,25 @@ def row_keys(key: Array, rows: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Step:
+class TrainStep:
     objective: Objective
     optimizer: OptimizerConfig
     total_steps: int
     microbatches: int = 1
     # Top-level parts of the parameters with their own settings. None freezes a part.
-    apart: Mapping[str, OptimizerConfig | None] = field(default_factory=dict)
+    groups: Mapping[str, OptimizerConfig | None] = field(default_factory=dict)
 
-    def init(self, seed: Array | int) -> State:
+    def init(self, seed: Array | int) -> TrainState:
         weights_key, key = jax.random.split(jax.random.key(seed, impl="threefry2x32"))
         params = self.objective.init(weights_key)
         moments, zero = self._direction.init(self.trained(params)), jnp.zeros((), jnp.int32)
-        return State(zero, jax.random.key_data(key), params, moments, zero, zero)
+        return TrainState(zero, jax.random.key_data(key), params, moments, zero, zero)
 
-    def __call__(self, state: State, feed: Feed, axis: str | None = None) -> tuple[State, Report]:
+    def __call__(
+        self, state: TrainState, inputs: StepInput, axis: str | None = None
+    ) -> tuple[TrainState, StepReport]:
         """One update. `axis` names the devices where each runs this on its own rows."""
-        gradients, sums = self.gradients(state, feed, axis)
+        gradients, sums = self.gradients(state, inputs, axis)
 
         with jax.named_scope("optimizer"):
             rate = learning_rate(self.optimizer, self.total_steps, state.step)
@@ -78,29 +80,38 @@ class Step:
 
         skipped = state.skipped + ~finite
         in_a_row = jnp.where(finite, 0, state.skipped_in_a_row + 1)
-        request = jax.lax.pmax(feed.requests.max(), axis) if axis else feed.requests.max()
+        request = jax.lax.pmax(inputs.requests.max(), axis) if axis else inputs.requests.max()
         return (
-            State(state.step + 1, state.key, state.params | params, moments, skipped, in_a_row),
-            Report(sums, rate, norm, skipped, in_a_row, request),
+            TrainState(
+                state.step + 1, state.key, state.params | params, moments, skipped, in_a_row
+            ),
+            StepReport(sums, rate, norm, skipped, in_a_row, request),
         )
 
-    def several(self, state: State, feed: Feed, axis: str | None = None) -> tuple[State, Report]:
+    def several(
+        self, state: TrainState, inputs: StepInput, axis: str | None = None
+    ) -> tuple[TrainState, StepReport]:
         """An update for each entry of the batch's second axis. The reports come stacked."""
 
-        def update(state: State, batch: Batch) -> tuple[State, Report]:
-            return self(state, feed._replace(batch=batch), axis)
+        def update(state: TrainState, batch: Batch) -> tuple[TrainState, StepReport]:
+            return self(state, inputs._replace(batch=batch), axis)
 
-        return jax.lax.scan(update, state, jax.tree.map(lambda x: x.swapaxes(0, 1), feed.batch))
+        return jax.lax.scan(update, state, jax.tree.map(lambda x: x.swapaxes(0, 1), inputs.batch))
 
-    def gradients(self, state: State, feed: Feed, axis: str | None = None) -> tuple[Params, Sums]:
+    def gradients(
+        self, state: TrainState, inputs: StepInput, axis: str | None = None
+    ) -> tuple[Params, Sums]:
         """The gradient of the whole batch's loss, however the batch is split."""
 
         def across_devices(tree: Any) -> Any:
             return jax.lax.psum(tree, axis) if axis else tree
 
         key = jax.random.wrap_key_data(state.key, impl="threefry2x32")
-        keys = row_keys(jax.random.fold_in(key, state.step), feed.rows)
-        counts = across_devices(self.objective.count(feed.batch, keys))
+        keys = row_keys(jax.random.fold_in(key, state.step), inputs.rows)
+        counts = across_devices(self.objective.count(inputs.batch, keys))
+        if self.objective.whole_batch:
+            gradients, sums = self._whole_batch_gradients(state, inputs, keys, counts, axis)
+            return across_devices(gradients), sums
 
         @jax.jit  # traced once, though `_sum_over` needs its shapes before it loops
         def differentiate(batch: Batch, keys: Array) -> tuple[Params, Sums]:
@@ -109,22 +120,54 @@ class Step:
 
             return jax.grad(loss, has_aux=True)(self.trained(state.params))
 
-        return across_devices(_sum_over(self.microbatches, differentiate, feed.batch, keys))
+        return across_devices(_sum_over(self.microbatches, differentiate, inputs.batch, keys))
+
+    def _whole_batch_gradients(
+        self, state: TrainState, inputs: StepInput, keys: Array, counts: Sums, axis: str | None
+    ) -> tuple[Params, Sums]:
+        """Gradient caching (arXiv 2101.06983): exact, in the memory of one microbatch.
+
+        A first pass gives every row's outputs, and so the loss's slope by them. A second pass
+        carries each microbatch's part of that slope back to the weights.
+        """
+        objective = cast(WholeBatchObjective, self.objective)
+        trained = self.trained(state.params)
+
+        def forward(trained: Params, batch: Batch, keys: Array) -> Array:
+            return objective.outputs(state.params | trained, batch, keys, state.step)
+
+        parts = _microbatches(self.microbatches, (inputs.batch, keys))
+        outputs = jax.lax.map(lambda part: forward(trained, *part), parts)
+        own = outputs.swapaxes(0, 1).reshape(-1, *outputs.shape[2:]), inputs.batch
+        outputs, batch = jax.lax.all_gather(own, axis, tiled=True) if axis else own
+        slopes, sums = jax.grad(lambda x: objective.loss(x, batch, counts)[:2], has_aux=True)(
+            outputs
+        )
+
+        @jax.jit
+        def backward(batch: Batch, keys: Array, slope: Array) -> Params:
+            return jax.vjp(lambda trained: forward(trained, batch, keys), trained)[1](slope)[0]
+
+        return _sum_over(self.microbatches, backward, inputs.batch, keys, slopes[inputs.rows]), sums
 
     @property
     def _direction(self) -> optax.GradientTransformation:
-        return direction(self.optimizer, {name: own for name, own in self.apart.items() if own})
+        return direction(self.optimizer, {name: own for name, own in self.groups.items() if own})
 
     def trained(self, params: Params) -> Params:
-        return {name: part for name, part in params.items() if self.apart.get(name, True)}
+        return {name: part for name, part in params.items() if self.groups.get(name, True)}
+
+
+def _microbatches(count: int, arrays: Any) -> Any:
+    """Rows are dealt out in turn, so that each part of a sharded batch lies on all the devices."""
+    return jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), arrays)
 
 
 def _sum_over(count: int, function: Any, *arrays: Any) -> Any:
     """Adds up `function` over `count` equal parts of the rows, one part at a time."""
     if count == 1:
         return function(*arrays)
-    # Rows are dealt out in turn, so that each part of a sharded batch lies on all the devices.
-    parts = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), arrays)
+    parts = _microbatches(count, arrays)
     shapes = function.eval_shape(*jax.tree.map(lambda x: x[0], parts))
     zeros = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
     return jax.lax.scan(

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from rtd_jax.batch import Batch, Params
-from rtd_jax.config import OptimizerConfig
+from rtd_jax.config.settings import OptimizerConfig
+from rtd_jax.data.batch import Batch, Params
 from rtd_jax.errors import UserError
 from rtd_jax.training.objective import Objective
-from rtd_jax.training.parallel import Layout
-from rtd_jax.training.step import Feed, Report, State, Step
+from rtd_jax.training.parallel import DeviceLayout
+from rtd_jax.training.step import StepInput, StepReport, TrainState, TrainStep
 
 
 def rows_per_device(rows: int, devices: int) -> int:
@@ -42,20 +42,22 @@ class Trainer:
         self,
         objective: Objective,
         optimizer: OptimizerConfig,
-        layout: Layout,
+        layout: DeviceLayout,
         *,
         steps: int,
         rows: int,
         microbatch_size: int | None = None,
         steps_per_call: int = 1,
-        apart: Mapping[str, OptimizerConfig | None] | None = None,
+        groups: Mapping[str, OptimizerConfig | None] | None = None,
     ) -> None:
         each = rows_per_device(rows, layout.devices)
         self.microbatch_size = largest_divisor(each, microbatch_size or each)
         self.objective, self.layout, self.steps, self.rows = objective, layout, steps, rows
         self.steps_per_call = steps_per_call
-        self.function = Step(objective, optimizer, steps, each // self.microbatch_size, apart or {})
-        self.shapes: State = jax.eval_shape(self.function.init, 0)
+        self.function = TrainStep(
+            objective, optimizer, steps, each // self.microbatch_size, groups or {}
+        )
+        self.shapes: TrainState = jax.eval_shape(self.function.init, 0)
         self._init = jax.jit(
             self.function.init,
             out_shardings=layout.shardings(self.shapes),
@@ -64,7 +66,7 @@ class Trainer:
         self._step = layout.compile_step(self.function, self.shapes)
         self._several = layout.compile_step(self.function.several, self.shapes)
 
-    def init(self, seed: int, given: Params | None = None) -> State:
+    def init(self, seed: int, given: Params | None = None) -> TrainState:
         """A fresh state, made where it is to lie. `given` replaces any of its parameters."""
         state = self._init(seed)
         params = flatten_dict(state.params)
@@ -74,21 +76,23 @@ class Trainer:
             params[path] = self.layout.place(np.asarray(value, np.float32))
         return state._replace(params=unflatten_dict(params))
 
-    def step(self, state: State, *batches: Batch, request: int = 0) -> tuple[State, Report]:
+    def step(
+        self, state: TrainState, *batches: Batch, request: int = 0
+    ) -> tuple[TrainState, StepReport]:
         """Dispatches an update for each batch of this host's rows, in one call.
 
         `state` may not be used again. `read` takes the report apart.
         """
         own = self.layout.own_rows(self.rows)
         rows = np.arange(own.start, own.stop, dtype=np.int32)
-        feed = Feed(batches[0], rows, np.full_like(rows, request))
+        inputs = StepInput(batches[0], rows, np.full_like(rows, request))
         if len(batches) == 1:
-            return self._step(state, feed)
+            return self._step(state, inputs)
         stacked = jax.tree.map(lambda *arrays: np.stack(arrays, axis=1), *batches)
-        return self._several(state, feed._replace(batch=stacked))
+        return self._several(state, inputs._replace(batch=stacked))
 
     @staticmethod
-    def read(report: Report) -> Sequence[Report]:
+    def read(report: StepReport) -> Sequence[StepReport]:
         """Waits for a call, and gives the report of each of its updates."""
         report = jax.tree.map(np.atleast_1d, jax.device_get(report))
         return [jax.tree.map(itemgetter(index), report) for index in range(len(report.skipped))]

@@ -4,20 +4,30 @@ import bz2
 import gzip
 import lzma
 import re
+import sys
 import zlib
-from collections.abc import Iterator
-from typing import BinaryIO
-
-import zstandard
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, AnyStr
 
 from rtd_jax.data.reading.files import File
 from rtd_jax.errors import UserError
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 BLOCK = 2**16
 SUFFIXES = (".gz", ".xz", ".bz2", ".zst", ".zstd")
 
-_BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")
-_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # a frame, or one to skip
+_LONG_WINDOWS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # `zstd --long`
+_OPENERS: dict[bytes, Callable[..., Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": partial(zstd.open, options=_LONG_WINDOWS),
+}
 
 
 def byte_blocks(file: File) -> Iterator[bytes]:
@@ -25,48 +35,21 @@ def byte_blocks(file: File) -> Iterator[bytes]:
         try:
             magic = stream.read(10)
             stream.seek(0)
-            if magic.startswith(b"\x1f\x8b"):
-                yield from _blocks(gzip.GzipFile(fileobj=stream, mode="rb"))
-            elif magic.startswith(b"\xfd7zXZ\x00"):
-                yield from _blocks(lzma.LZMAFile(stream))  # noqa: SIM115 (`stream` is closed)
-            elif _BZIP2.match(magic):
-                yield from _blocks(bz2.BZ2File(stream))
-            elif _ZSTD.match(magic):
-                yield from _zstd_blocks(stream)
-            else:
-                yield from _blocks(stream)
-        except (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+            opened = (unpack(stream) for sign, unpack in _OPENERS.items() if re.match(sign, magic))
+            yield from iter(partial(next(opened, stream).read, BLOCK), b"")
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
             raise UserError(
                 f"{file.name} is damaged or cut short ({error}). Copy or download it again."
             ) from None
 
 
-def _blocks(stream: BinaryIO | gzip.GzipFile | lzma.LZMAFile | bz2.BZ2File) -> Iterator[bytes]:
-    while block := stream.read(BLOCK):
-        yield block
-
-
-def _zstd_blocks(stream: BinaryIO) -> Iterator[bytes]:
-    # The library's own stream reader takes a file that is cut short for a whole one.
-    decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)
-    frame = decompressor.decompressobj()
-    packed = b""
-    # Small reads, as a kilobyte can unpack to 32 MB.
-    while packed := packed or stream.read(1024):
-        if frame.eof:
-            frame = decompressor.decompressobj()
-        block = frame.decompress(packed)
-        yield from (block[start : start + BLOCK] for start in range(0, len(block), BLOCK))
-        packed = frame.unused_data
-    if not frame.eof:
-        raise EOFError("it ends inside a frame")
-
-
 def first_bytes(file: File) -> bytes:
     """Enough of the unpacked file's start to tell what it is."""
-    head = b""
-    for block in byte_blocks(file):
-        head += block
-        if len(head) >= 4096:
-            break
-    return head[:4096]
+    return fill(b"", byte_blocks(file), 4096)[:4096]
+
+
+def fill(start: AnyStr, blocks: Iterator[AnyStr], length: int) -> AnyStr:
+    """Adds whole blocks to `start` until it has this length, or they run out."""
+    while len(start) < length and (block := next(blocks, None)):
+        start += block
+    return start

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from rtd_jax.config import ReadConfig
+from rtd_jax.config.settings import ReadConfig
 from rtd_jax.data.reading import limits
 from rtd_jax.data.reading.decoding import lines, nfc
+from rtd_jax.data.reading.dialect import NO_DELIMITER, Dialect, find_dialect, without_empty_end
 from rtd_jax.data.reading.files import File
-from rtd_jax.data.reading.layout import NO_DELIMITER, Layout, find_layout, without_empty_end
 from rtd_jax.data.reading.log import Origin, ReadLog, option
 from rtd_jax.data.reading.table import Record, Table
 from rtd_jax.errors import UserError
@@ -31,21 +31,21 @@ def delimited_table(
     csv.field_size_limit(limits.MAX_RECORD)
     sample = list(islice(lines(file, config, ReadLog()), 200))
     width = len(header) if header else None
-    layout = find_layout(file.name, sample, usual=usual, chosen=config.delimiter, width=width)
-    for number, line in enumerate(sample[: layout.first_line - 1], start=1):
-        if line.strip(f" {layout.delimiter}") and not line.lower().startswith(("sep=", '"sep=')):
+    dialect = find_dialect(file.name, sample, usual=usual, chosen=config.delimiter, width=width)
+    for number, line in enumerate(sample[: dialect.first_line - 1], start=1):
+        if line.strip(f" {dialect.delimiter}") and not line.lower().startswith(("sep=", '"sep=')):
             log.skip("title above the header", Origin(file.name, number))
 
-    sheet = _Sheet(file, config, layout, quoted)
-    tabbed = layout.delimiter == "\t" or (layout.delimiter == NO_DELIMITER and usual == "\t")
+    sheet = _Sheet(file, config, dialect, quoted)
+    tabbed = dialect.delimiter == "\t" or (dialect.delimiter == NO_DELIMITER and usual == "\t")
     if quoted and tabbed:
         sheet = replace(sheet, quoted=sheet.quotes_enclose_cells(log))
-    if layout.delimiter != NO_DELIMITER:
-        log.use(file.name, delimiter=repr(layout.delimiter))
+    if dialect.delimiter != NO_DELIMITER:
+        log.use(file.name, delimiter=repr(dialect.delimiter))
     log.use(file.name, quotes="enclose cells" if sheet.quoted else "are text")
 
     if header:
-        origin, columns = Origin(file.name, layout.first_line), tuple(header)
+        origin, columns = Origin(file.name, dialect.first_line), tuple(header)
         return Table(origin, columns, lambda: sheet.records(columns, None, log))
     filled = (row for row in sheet.rows(ReadLog()) if without_empty_end(row[1]))
     origin, names = next(filled, (Origin(file.name, 0), []))
@@ -57,11 +57,11 @@ def delimited_table(
 class _Sheet:
     file: File
     config: ReadConfig
-    layout: Layout
+    dialect: Dialect
     quoted: bool
 
     def rows(self, log: ReadLog) -> Iterator[tuple[Origin, list[str]]]:
-        delimiter, first_line = self.layout
+        delimiter, first_line = self.dialect
         body = islice(lines(self.file, self.config, log), first_line - 1, None)
         if not self.quoted:
             for number, line in enumerate(body, start=first_line):
@@ -117,7 +117,7 @@ class _Sheet:
             else:
                 raise UserError(
                     f"{origin}: the table has {width} columns, but this row has {len(cells)}. "
-                    f"Fill in a missing cell, quote one that holds {self.layout.delimiter!r} or a "
+                    f"Fill in a missing cell, quote one that holds {self.dialect.delimiter!r} or a "
                     f"line break, or set the delimiter with {option('delimiter', 'CHARACTER')}."
                 )
 

@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Sequence
 
-from rtd_jax.config import ReadConfig
+from rtd_jax.config.settings import ReadConfig
 from rtd_jax.data.reading.files import File, find_files
 from rtd_jax.data.reading.formats import with_formats
 from rtd_jax.data.reading.log import ReadLog

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from rtd_jax.config import DataConfig, Separator
+from rtd_jax.config.settings import DataConfig, Separator
 from rtd_jax.data.reading import limits
 from rtd_jax.data.reading.decoding import first_text, text_blocks
+from rtd_jax.data.reading.dialect import could_be_name
 from rtd_jax.data.reading.files import File, find_files
 from rtd_jax.data.reading.formats import with_formats
-from rtd_jax.data.reading.layout import could_be_name
 from rtd_jax.data.reading.log import Origin, ReadLog, option
 from rtd_jax.data.reading.passages import Fragment, Passage, cut_passages
 from rtd_jax.data.reading.readers import file_table, format_of, read_lines, read_table

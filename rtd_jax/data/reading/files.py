@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 from rtd_jax.data.reading.log import Origin, ReadLog
 from rtd_jax.errors import UserError, suggest
-from rtd_jax.storage import is_remote
+from rtd_jax.storage.folder import is_remote
 
 # What systems and editors leave beside people's files.
 _HIDDEN = re.compile(r"\..*|~\$.*|.*~|__MACOSX|desktop\.ini|Thumbs\.db", re.IGNORECASE)

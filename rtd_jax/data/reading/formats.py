@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 
-from rtd_jax.config import Format, ReadConfig
+from rtd_jax.config.settings import Format, ReadConfig
 from rtd_jax.data.reading import compression
 from rtd_jax.data.reading.decoding import first_text, is_binary
 from rtd_jax.data.reading.files import File

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from rtd_jax.config import ReadConfig
+from rtd_jax.config.settings import ReadConfig
 from rtd_jax.data.reading import limits
 from rtd_jax.data.reading.decoding import text_blocks
 from rtd_jax.data.reading.files import File

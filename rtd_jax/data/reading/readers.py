@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from rtd_jax.config import Format, ReadConfig
+from rtd_jax.config.settings import Format, ReadConfig
 from rtd_jax.data.reading.decoding import lines, nfc
 from rtd_jax.data.reading.delimited import delimited_table
 from rtd_jax.data.reading.files import File, find_files

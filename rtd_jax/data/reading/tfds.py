@@ -14,12 +14,12 @@ from itertools import islice
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from rtd_jax.config import ReadConfig
+from rtd_jax.config.settings import ReadConfig
 from rtd_jax.data.reading.files import File
 from rtd_jax.data.reading.log import Origin, ReadLog, option
 from rtd_jax.data.reading.parquet import parquet_rows
 from rtd_jax.errors import UserError
-from rtd_jax.storage import Folder
+from rtd_jax.storage.folder import Folder
 
 _SOURCE = re.compile(
     r"tfds:(?P<name>\w+(/[\w.+-]+)*)(:(?P<version>\d+\.\d+\.\d+))?(:(?P<split>.+))?"
@@ -28,7 +28,7 @@ _PREPARED = re.compile(r"(?:(?P<config>.+)/)?(?P<version>\d+\.\d+\.\d+)/dataset_
 _WIKI40B_MARKERS = re.compile(r"\s*(_START_(ARTICLE|SECTION|PARAGRAPH)_|_NEWLINE_)\s*")
 
 
-class Shard(NamedTuple):
+class FileSlice(NamedTuple):
     """The records of one file that a split takes."""
 
     file: File
@@ -41,7 +41,7 @@ class Split:
     source: str
     folder: Folder
     info: Any  # tfds.core.DatasetInfo
-    shards: list[Shard]
+    shards: list[FileSlice]
 
     def examples(self, log: ReadLog) -> Iterator[tuple[Origin, dict[str, Any]]]:
         """Each example as plain Python values, with class labels as their names."""
@@ -63,7 +63,7 @@ class Split:
                 example["text"] = _WIKI40B_MARKERS.sub("\n", example["text"]).strip()
             yield origin, example
 
-    def _records(self, shard: Shard) -> Iterator[bytes]:
+    def _records(self, shard: FileSlice) -> Iterator[bytes]:
         records: Iterator[bytes]
         match self.info.file_format.value if self.info.file_format else "tfrecord":
             case "tfrecord":
@@ -87,7 +87,7 @@ class Split:
         if missing:
             raise _damaged(shard.file, f"it lacks {missing:,} of its records")
 
-    def _array_records(self, shard: Shard) -> Iterator[bytes]:
+    def _array_records(self, shard: FileSlice) -> Iterator[bytes]:
         try:
             from array_record.python.array_record_module import ArrayRecordReader
         except ImportError:  # TFDS installs it on Linux alone
@@ -131,7 +131,7 @@ def open_split(source: str, config: ReadConfig) -> Split:
         name = PurePosixPath(part.filename).name
         location = f"{folder if folder.remote else folder.path}/{name}"
         stop = part.examples_in_shard if part.take < 0 else part.skip + part.take
-        shards.append(Shard(File(location, location), part.skip, stop))
+        shards.append(FileSlice(File(location, location), part.skip, stop))
     return Split(source, folder, info, shards)
 
 

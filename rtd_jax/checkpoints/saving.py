@@ -1,0 +1,218 @@
+"""Checkpoints that are either whole and verified, or never used.
+
+Orbax writes the arrays. It neither notices a flipped bit nor falls back to an older step, so a
+manifest of checksums is written last, and only a checkpoint that matches its manifest counts.
+While a step is being written or deleted, a marker `STEP.unfinished` says that it is not damaged.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from rtd_jax.config.settings import CheckpointConfig
+from rtd_jax.errors import Unreachable, UserError
+from rtd_jax.storage.folder import Folder
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+_MANIFEST = "manifest.json"
+_UNFINISHED = ".unfinished"
+
+
+class Checkpoints:
+    """The `checkpoints/` folder of a workdir. Only the primary host changes it."""
+
+    def __init__(self, folder: Folder, keep: int = CheckpointConfig.keep) -> None:
+        self.folder = folder
+        self.keep = keep
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._saving: Future[None] | None = None
+        self._verified: int | None = None  # the step that this host last fetched and checked
+
+    def steps(self) -> list[int]:
+        """The steps that were saved in full, oldest first. They may have been damaged since."""
+        files = set(self.folder.files())
+        names = {name for name, _, _ in (file.partition("/") for file in files) if name.isdigit()}
+        return sorted(
+            int(name)
+            for name in names
+            if f"{name}/{_MANIFEST}" in files or name + _UNFINISHED not in files
+        )
+
+    def latest_sound(self, *, tidy: bool) -> int | None:
+        """The newest step that verifies. `tidy` sets newer ones aside and clears leftovers."""
+        damaged: dict[int, str] = {}
+        sound = None
+        for step in reversed(self.steps()):
+            if not (fault := self._fault(step)):
+                sound = step
+                break
+            damaged[step] = fault
+        if damaged and sound is None:
+            faults = "; ".join(f"step {step}: {fault}" for step, fault in damaged.items())
+            raise UserError(
+                f"Every checkpoint in {self.folder} is damaged ({faults}). Restore one from a "
+                "copy, or remove that folder to train again from the start."
+            )
+        for step, fault in damaged.items():
+            moved = f" It is set aside as {self._set_aside(step)}." if tidy else ""
+            log.warning(f"Checkpoint {step} is damaged: {fault}.{moved} Using step {sound}.")
+        if tidy:
+            self._clear_unfinished()
+        return sound
+
+    def read(self, step: int) -> dict[str, Any]:
+        """The stored arrays of a step that `latest_sound` gave, as nested dicts."""
+        if self.folder.remote and step != self._verified and (fault := self._fault(step)):
+            raise UserError(f"This host's copy of checkpoint {step} is damaged: {fault}.")
+        with _orbax() as checkpointer:
+            return checkpointer.restore(self.folder.path / str(step))
+
+    def restore(self, step: int, shapes: Any) -> Any:
+        """The state of a step as NumPy arrays, checked against and laid out like `shapes`."""
+        stored = flatten_dict(self.read(step))
+
+        def take(path: Any, shape: Any) -> np.ndarray:
+            value = stored.get(_name(path))
+            if value is None or np.shape(value) != shape.shape:
+                raise UserError(
+                    f"Checkpoint {step} in {self.folder} is of another run: it has no "
+                    f"{'/'.join(_name(path))} of shape {shape.shape}."
+                )
+            return np.asarray(value, shape.dtype)
+
+        return jax.tree.map_with_path(take, shapes)
+
+    def save(self, step: int, state: Any, *, lasting: bool = False) -> None:
+        """Starts writing a state of NumPy arrays in the background.
+
+        A lasting checkpoint says so itself, and so survives a resume with other settings.
+        """
+        self.wait()
+        leaves = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+        self._saving = self._writer.submit(self._write, step, unflatten_dict(leaves), lasting)
+
+    def check(self) -> None:
+        """Raises the error of a save that has failed, without waiting for one that has not."""
+        if self._saving and self._saving.done():
+            self.wait()
+
+    def wait(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
+
+    def _write(self, step: int, tree: dict[str, Any], lasting: bool) -> None:
+        folder = self.folder / str(step)
+        try:
+            self.folder.write(f"{step}{_UNFINISHED}", "")
+            with _orbax() as checkpointer:
+                checkpointer.save(folder.path, tree, force=True)
+            names = Folder(folder.path).files()
+            checksums = {name: _checksum(folder.path / name, flush=True) for name in names}
+            for name in names:
+                folder.push(name)
+            manifest = {"format": FORMAT, "step": step, "lasting": lasting, "sha256": checksums}
+            folder.write_json(_MANIFEST, sealed(manifest))
+        except Exception as error:  # Orbax raises all kinds
+            self._clear_local(step)
+            if isinstance(error, Unreachable):
+                raise
+            cause = str(error).partition(" [")[0]
+            raise UserError(
+                f"Could not save step {step} in {self.folder}: {cause}. Earlier checkpoints are "
+                "untouched. Once there is room to write, the same command resumes."
+            ) from error
+        self.folder.remove(f"{step}{_UNFINISHED}")
+        folder.drop_mirror()
+        self._retire_old()
+
+    def _retire_old(self) -> None:
+        for step in self.steps()[: -self.keep]:
+            if not self._manifest(step).get("lasting"):
+                self.folder.write(f"{step}{_UNFINISHED}", "")
+                self.folder.remove(f"{step}/{_MANIFEST}")
+        self._clear_unfinished()
+
+    def _clear_unfinished(self) -> None:
+        for marker in self.folder.files():
+            step = marker.removesuffix(_UNFINISHED)
+            if step != marker and step.isdigit():
+                if not self.folder.has(f"{step}/{_MANIFEST}"):
+                    (self.folder / step).clear()
+                    self._clear_local(int(step))
+                self.folder.remove(marker)
+
+    def _clear_local(self, step: int) -> None:
+        for path in [self.folder.path / str(step), *self.folder.path.glob(f"{step}.orbax*")]:
+            shutil.rmtree(path, ignore_errors=True)
+
+    def _fault(self, step: int) -> str | None:
+        """What is wrong with a checkpoint, if anything. A remote one is fetched."""
+        folder = self.folder / str(step)
+        if not (manifest := self._manifest(step)):
+            return f"{_MANIFEST} is missing or does not match its checksum"
+        if manifest["format"] > FORMAT:
+            raise UserError(f"{folder} was written by a newer rtd_jax. Upgrade to read it.")
+        if manifest["step"] != step:
+            return f"its manifest is for step {manifest['step']}"
+        for name, checksum in manifest["sha256"].items():
+            if not folder.has(name):
+                return f"{name} is missing"
+            if _checksum(folder.pull(name)) != checksum:
+                return f"{name} does not match its checksum"
+        self._verified = step
+        return None
+
+    def _manifest(self, step: int) -> dict[str, Any]:
+        """Empty unless it is sound."""
+        try:
+            manifest = json.loads(self.folder.read(f"{step}/{_MANIFEST}"))
+        except (FileNotFoundError, ValueError):
+            return {}
+        return manifest if isinstance(manifest, dict) and manifest == sealed(manifest) else {}
+
+    def _set_aside(self, step: int) -> Folder:
+        name = f"{step}.damaged"
+        while (self.folder / name).files():
+            name += "+"
+        (self.folder / str(step)).move_to(self.folder / name)
+        return self.folder / name
+
+
+def sealed(manifest: dict[str, Any]) -> dict[str, Any]:
+    """The manifest with a checksum of its own fields."""
+    fields = {name: value for name, value in manifest.items() if name != "seal"}
+    digest = hashlib.sha256(json.dumps(fields, sort_keys=True).encode())
+    return fields | {"seal": digest.hexdigest()}
+
+
+def _name(path: Any) -> tuple[str, ...]:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+def _checksum(path: Path, *, flush: bool = False) -> str:
+    with path.open("rb") as file:
+        if flush:  # so that the manifest cannot reach the disk before what it vouches for
+            os.fsync(file.fileno())
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _orbax() -> Any:
+    """A checkpointer that acts for this process alone and waits for no other."""
+    import orbax.checkpoint as ocp  # here, since it takes seconds to import
+
+    index = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=index, active_processes={index})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)

@@ -1,0 +1,1 @@
+"""Using a trained model: load, score, embed, predict, trace and export."""

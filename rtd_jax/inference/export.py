@@ -1,0 +1,152 @@
+"""Writes a model as a Hugging Face folder: weights, config, tokenizer and model card."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from rtd_jax.config.parsing import flatten
+from rtd_jax.config.settings import PretrainConfig
+from rtd_jax.errors import UserError, suggest
+from rtd_jax.hub.downloads import is_hub_name
+from rtd_jax.inference.predict import in_target_units
+from rtd_jax.models.conversion import class_name, hub_tensors, write_network
+from rtd_jax.models.spec import NetworkSpec
+from rtd_jax.models.stored import StoredModel, TrainedNetwork
+from rtd_jax.objectives.catalog import objective_class
+from rtd_jax.report.model_card import Description, Provenance, model_card
+from rtd_jax.storage.folder import Folder, Location
+from rtd_jax.tasks.catalog import TASKS, task_name
+
+_NETWORKS = ("discriminator", "generator")
+_SUMMARIES = {
+    "none": "encoder with no head",
+    "rtd": "discriminator, which gives each token a logit: positive means replaced",
+    "mlm": "masked language model",
+    "linear_mlm": "generator, stored as a token classifier whose labels are the vocabulary",
+}
+_PIPELINES = {
+    "mlm": "fill-mask",
+    "linear_mlm": "token-classification",
+    "sequence_classification": "text-classification",
+    "token_classification": "token-classification",
+    "question_answering": "question-answering",
+}
+
+
+def export(stored: StoredModel, out: Location, network: str = "discriminator") -> dict[str, Any]:
+    """Writes one network to `out`, which must be new or empty, and says what was written."""
+    stored = in_target_units(stored)
+    chosen, tokenizer, folder = _choose(stored, network), stored.tokenizer, Folder(out)
+    spec = chosen.spec
+    if spec.head == "linear_mlm":
+        spec = replace(spec, labels=tuple(map(tokenizer.token, range(spec.vocab_size))))
+    name = class_name(spec)
+    parameters = sum(tensor.size for tensor in hub_tensors(chosen).values())
+    card = model_card(
+        _description(stored, spec, parameters),
+        _provenance(stored, generator=network == "generator"),
+    )
+    with _publishing(folder) as scratch:
+        written = TrainedNetwork(spec, chosen.params)
+        write_network(scratch, written, tokenizer.vocabulary, stored.metadata)
+        tokenizer.save(scratch, max_length=spec.max_positions, token_types=spec.reads_token_types)
+        (scratch / "README.md").write_text(card, encoding="utf-8")
+    return {
+        "out": str(folder),
+        "class": name,
+        "parameters": parameters,
+        "step": stored.run.step if stored.run else None,
+        "files": folder.files(),
+    }
+
+
+def _choose(stored: StoredModel, network: str) -> TrainedNetwork:
+    if network not in _NETWORKS:
+        raise UserError(f"There is no network {network!r}. {suggest(str(network), _NETWORKS)}")
+    if network == "discriminator":
+        return stored.network
+    generator = stored.generator or stored.network
+    if generator.spec.head == "cloze":
+        raise UserError("transformers has no class for the two towers of Electric's generator.")
+    if generator.spec.head not in ("mlm", "linear_mlm"):
+        raise UserError(
+            f"{stored.name} has no generator. Export it from the workdir of a run that has one."
+        )
+    return generator
+
+
+def _description(stored: StoredModel, spec: NetworkSpec, parameters: int) -> Description:
+    task = task_name(stored)
+    summary = TASKS[task].summary if task else _SUMMARIES.get(spec.head, "model")
+    remarks = []
+    if spec.exported_head() != spec.head:
+        spare = {link.names[0].partition(".")[0] for link in spec.head_links()}
+        remarks.append(
+            f"transformers has no such head for {spec.class_prefix}. It loads the encoder and "
+            f"reports the `{min(spare)}.*` tensors as unused; rtd_jax reads them."
+        )
+    return Description(
+        class_name(spec),
+        spec.family,
+        _PIPELINES.get(spec.head, "feature-extraction"),
+        f"{spec.title} {summary}. It has {spec.layers} layers of width {spec.width}, "
+        f"{spec.vocab_size:,} tokens and {parameters:,} parameters.",
+        remarks,
+        spec.labels if task and len(spec.labels) > 1 else (),
+    )
+
+
+def _provenance(stored: StoredModel, *, generator: bool) -> Provenance | None:
+    """None for a network that no run of ours trained."""
+    if not (run := stored.run):
+        return None
+    config, notes, method = run.record.config, stored.metadata, "Fine-tuned"
+    if isinstance(config, PretrainConfig):
+        if generator and config.generator.kind == "frozen":
+            return None
+        method = objective_class(config).method
+    heldout = [line for line in run.metrics if line.get("split") == "heldout"]
+    base = notes.base_model or notes.init
+    # A tokenizer may have been given, and a base model overrides the recipe's sizes.
+    unused = ["tokenizer.", *["model."] * bool(base)]
+    if base or notes.init_generator:
+        unused += [f"generator.{size}" for size in ("layers", "width", "heads", "feed", "max")]
+    recipe = {
+        key: value
+        for key, value in flatten(asdict(config))
+        if key.endswith("dropout") or not key.startswith(tuple(unused))
+    }
+    return Provenance(
+        method=method,
+        step=run.step,
+        recipe=recipe,
+        metrics=heldout[-1] if heldout else {},
+        base_model=base if base and is_hub_name(base) else None,  # a local path stays private
+    )
+
+
+@contextmanager
+def _publishing(folder: Folder) -> Iterator[Path]:
+    """Yields a scratch folder. Its files reach `folder` if all goes well, and otherwise none."""
+    folder.require_empty()
+    try:
+        with ExitStack() as undo:
+            if not folder.path.exists():
+                folder.path.mkdir(parents=True)
+                undo.callback(folder.path.rmdir)
+            with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.path) as scratch:
+                yield Path(scratch)
+                # Without config.json a folder is no model, so even a killed export cannot load.
+                for path in sorted(Path(scratch).iterdir(), key=lambda p: p.name == "config.json"):
+                    undo.callback(folder.remove, path.name)
+                    path.replace(folder.path / path.name)
+                    folder.push(path.name)
+            undo.pop_all()
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot write {folder}: {error}. Nothing was exported.") from None
+    folder.drop_mirror()

@@ -1,0 +1,92 @@
+"""Runs a network over any number of pieces, without dropout, on this host's devices."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from rtd_jax.config.settings import Dtype, HardwareConfig
+from rtd_jax.data.batch import Batch, Params
+from rtd_jax.data.pieces import Piece, lay_out, pack
+from rtd_jax.models.network import Network
+from rtd_jax.models.spec import NetworkSpec
+from rtd_jax.nn.attention.choice import compute_for
+from rtd_jax.nn.layers import ComputeOptions
+
+_SHORTEST_ROW = 64
+# Tokens that one device takes at once. A CPU is fastest while they fit its cache.
+_CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 8192
+
+# Is given the outputs for each batch, [B, T, ...], and that batch.
+BatchWatcher = Callable[[jax.Array, Batch], None]
+
+
+class Forward:
+    """Gives each piece's per-token outputs, [T, ...], in the order of the pieces.
+
+    Pieces are packed into rows. A call has one shape, made of powers of two, so compilations are
+    few, and the devices' memory does not grow with the number of pieces.
+    """
+
+    def __init__(self, spec: NetworkSpec, params: Params, dtype: Dtype = "float32") -> None:
+        self._spec, self._dtype = spec, dtype
+        self._mesh = Mesh(np.array(jax.local_devices()), ("rows",))
+        self._params = jax.device_put(params, NamedSharding(self._mesh, PartitionSpec()))
+
+    def __call__(
+        self, pieces: Sequence[Piece], watch: BatchWatcher | None = None
+    ) -> list[np.ndarray]:
+        outputs = dict(self._run(pieces, watch)) if pieces else {}
+        return [outputs[index] for index in range(len(pieces))]
+
+    def _run(
+        self, pieces: Sequence[Piece], watch: BatchWatcher | None
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        lengths = [len(piece.tokens) for piece in pieces]
+        length = min(_power_of_two(max(*lengths, _SHORTEST_ROW)), self._spec.max_positions)
+        rows = pack(lengths, length)
+        height = self._height(len(rows), length)
+        compute = _compute(self._spec, self._dtype, length)
+        for first in range(0, len(rows), height):
+            some = rows[first : first + height]
+            batch = lay_out([[pieces[index] for index in row] for row in some], (height, length))
+            placed = jax.device_put(batch, NamedSharding(self._mesh, PartitionSpec("rows")))
+            outputs = _apply(
+                self._spec, compute, self._mesh, self._params, placed._replace(targets=None)
+            )
+            if watch:
+                watch(outputs, placed)
+            for row, output in zip(some, np.asarray(outputs, np.float32), strict=False):
+                start = 0
+                for index in row:
+                    yield index, output[start : start + lengths[index]]
+                    start += lengths[index]
+
+    def _height(self, rows: int, length: int) -> int:
+        """How many rows go through the network at once."""
+        devices = self._mesh.size
+        tokens = _CPU_TOKENS if jax.default_backend() == "cpu" else _ACCELERATOR_TOKENS
+        return devices * min(max(1, tokens // length), _power_of_two(-(-rows // devices)))
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+@cache
+def _compute(spec: NetworkSpec, dtype: Dtype, length: int) -> ComputeOptions:
+    if dtype == "float32":  # which no fused kernel has
+        return ComputeOptions()
+    hardware = HardwareConfig(jax.default_backend(), dtype, attention="fused")  # type: ignore[arg-type]
+    return compute_for(hardware, [spec.attention_needs._replace(dropout=0)], length)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _apply(
+    spec: NetworkSpec, compute: ComputeOptions, mesh: Mesh, params: Params, batch: Batch
+) -> jax.Array:
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # for a fused kernel to find
+        network = Network(spec, compute).bind({"params": params})
+        return network(batch.tokens, batch.segments, batch.types)

@@ -1,0 +1,96 @@
+"""Opens what a MODEL argument names: a workdir, a Hugging Face folder or a hub name."""
+
+import logging
+import os
+from dataclasses import replace
+from typing import Any, get_args
+
+from rtd_jax.checkpoints.metrics import read_metrics
+from rtd_jax.checkpoints.saving import Checkpoints
+from rtd_jax.checkpoints.workdir import RunRecord, is_workdir, read_record
+from rtd_jax.config.parsing import update
+from rtd_jax.config.settings import Dtype, PretrainConfig
+from rtd_jax.data.batch import Params
+from rtd_jax.data.tokenizer import Tokenizer
+from rtd_jax.errors import UserError, choose, reading_stored
+from rtd_jax.hub.downloads import fetch
+from rtd_jax.models.catalog import spec_from_json
+from rtd_jax.models.conversion import read_metadata, read_network
+from rtd_jax.models.stored import StoredModel, StoredRun, TrainedNetwork
+from rtd_jax.objectives.catalog import objective_class, vocabulary_for
+from rtd_jax.objectives.objective import Networks, PretrainObjective
+from rtd_jax.storage.folder import Folder, Location
+
+log = logging.getLogger(__name__)
+
+
+def load_model(location: Location, dtype: Dtype = "float32") -> StoredModel:
+    choose("dtype", dtype, dict.fromkeys(get_args(Dtype)))
+    name, folder = os.fspath(location), Folder(location)
+    if is_workdir(folder):
+        return replace(_load_workdir(folder), dtype=dtype)
+    path = folder.pull_all() if folder.remote else fetch(name)
+    metadata, network = read_metadata(path), read_network(path)
+    tokenizer = Tokenizer.load(path, name)
+    if tokenizer.vocabulary.size > network.spec.vocab_size:
+        raise UserError(
+            f"The tokenizer of {name} has {tokenizer.vocabulary.size} tokens, but its model has "
+            f"embeddings for only {network.spec.vocab_size}. They do not belong together."
+        )
+    return StoredModel(name, tokenizer, metadata, network, dtype=dtype)
+
+
+def stored_networks(folder: Folder, record: RunRecord) -> Networks:
+    with reading_stored(f"{folder}/config.json"):
+        specs = {name: spec_from_json(spec) for name, spec in record.networks.items()}
+    return Networks(specs, record.notes.embeddings)
+
+
+def _load_workdir(folder: Folder) -> StoredModel:
+    record, checkpoints = read_record(folder), Checkpoints(folder / "checkpoints")
+    step = checkpoints.latest_sound(tidy=False)
+    if step is None:
+        raise UserError(f"The run in {folder} has no checkpoint yet. Let it train for longer.")
+    networks, params = stored_networks(folder, record), checkpoints.read(step)["params"]
+    tokenizer = Tokenizer.load((folder / "tokenizer").pull_all(), str(folder))
+    if tokenizer.fingerprint != record.inputs.get("tokenizer", tokenizer.fingerprint):
+        raise UserError(f"{folder}/tokenizer is not the tokenizer that this run was trained with.")
+
+    network, generator = TrainedNetwork(networks.encoder, params), None
+    if isinstance(config := record.config, PretrainConfig):
+        objective = objective_class(config)(config, networks, tokenizer.vocabulary)
+        network, generator = objective.trained_networks(params)
+    metrics = [line for line in read_metrics(folder) if line["step"] <= step]
+    run = StoredRun(record, networks.specs, step, metrics, params)
+    return StoredModel(str(folder), tokenizer, record.notes, network, generator, run)
+
+
+def stored_objective(stored: StoredModel) -> tuple[PretrainObjective, Params]:
+    """The objective that pre-trained a model, with its parameters, for evaluating and tracing."""
+    if (run := stored.run) and isinstance(config := run.record.config, PretrainConfig):
+        networks = Networks(run.networks, stored.metadata.embeddings)
+        vocabulary = vocabulary_for(config, stored.tokenizer)
+        return objective_class(config)(config, networks, vocabulary), run.params
+
+    spec, params = stored.network.spec, stored.network.params
+    vocabulary = stored.tokenizer.vocabulary
+    settings: dict[str, Any] = {"train.sequence_length": min(spec.max_positions, 128)}
+    if spec.head == "mlm":
+        settings["objective.name"], specs = "mlm", {"generator": spec}
+    elif spec.head == "rtd":
+        log.warning(
+            f"{stored.name} comes without a generator, so replacements are drawn uniformly."
+        )
+        settings["generator.kind"] = "uniform"
+        if rate := stored.metadata.electric_rate:
+            settings |= {"objective.name": "electric", "objective.selection_rate": rate}
+        specs = {"generator": replace(spec, vocab_size=vocabulary.size), "discriminator": spec}
+    else:
+        raise UserError(
+            f"{stored.name} has no head that detects replaced tokens (its head is {spec.head!r}). "
+            "Give a pre-training workdir, a discriminator or a masked language model. "
+            "`rtd pretrain --init` trains one."
+        )
+    config, own = update(PretrainConfig(), settings), {x: params[x] for x in ("encoder", "head")}
+    objective = objective_class(config)(config, Networks(specs), vocabulary)
+    return objective, {"embeddings": params["embeddings"], [*specs][-1]: own}

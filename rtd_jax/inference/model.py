@@ -1,0 +1,164 @@
+"""A trained model, as Python users hold it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, Literal, overload
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rtd_jax.config.settings import Dtype
+from rtd_jax.data.batch import Params
+from rtd_jax.inference.export import export
+from rtd_jax.inference.loading import load_model
+from rtd_jax.inference.predict import in_target_units, predict
+from rtd_jax.inference.score import embed, score
+from rtd_jax.inference.trace import trace
+from rtd_jax.models.network import Network
+from rtd_jax.models.stored import StoredModel
+from rtd_jax.storage.folder import Location
+
+Result = dict[str, Any]
+Ids = jax.Array | np.ndarray
+
+
+def load(location: Location, *, dtype: Dtype = "float32") -> "Model":
+    """Opens a workdir at its newest sound checkpoint, a Hugging Face folder, or a hub name.
+
+    `score`, `embed` and `predict` compute in `dtype`. On a GPU or TPU, "bfloat16" is less exact
+    and has fused attention.
+
+    >>> import rtd_jax
+    >>> model = rtd_jax.load(workdir)
+    >>> sorted(model.params)
+    ['embeddings', 'encoder', 'head']
+    """
+    return Model(load_model(location, dtype))
+
+
+class Model:
+    """An encoder with its head and its tokenizer. `rtd_jax.load` makes one.
+
+    `score`, `embed` and `predict` give a result for each of several inputs, or, for one string,
+    that result alone.
+    """
+
+    def __init__(self, stored: StoredModel) -> None:
+        stored = in_target_units(stored)
+        on_device = replace(stored.network, params=jax.device_put(stored.network.params))
+        self._stored = replace(stored, network=on_device)
+
+    def __repr__(self) -> str:
+        spec = self._stored.network.spec
+        size = f"{spec.layers} layers of width {spec.width}"
+        return f"<Model {self._stored.name!r}: {spec.family}, {size}, head {spec.head}>"
+
+    @property
+    def params(self) -> Params:
+        """The weights that `apply` takes. For a pre-training run, they are the discriminator's."""
+        return jax.tree.map(lambda leaf: leaf, self._stored.network.params)  # the caller's to edit
+
+    def apply(
+        self,
+        params: Params,
+        tokens: Ids,
+        segments: Ids | None = None,
+        types: Ids | None = None,
+        dropout_key: jax.Array | None = None,
+    ) -> jax.Array:
+        """The network as a pure function, for `jax.jit` and `jax.grad`.
+
+        `tokens`, `segments` and `types` are [B, T]: what transformers calls the input ids, the
+        attention mask and the token type ids. Without `dropout_key`, dropout is off.
+
+        A discriminator gives logits [B, T], positive for replaced; a masked language model
+        [B, T, V]; a model with no head its hidden states; and a task's model [B, T, C], in which
+        the result for a whole text stands at its first token.
+
+        >>> import jax, jax.numpy as jnp, rtd_jax
+        >>> model = rtd_jax.load(workdir)
+        >>> jax.jit(model.apply)(model.params, jnp.ones((2, 8), int)).shape
+        (2, 8)
+        """
+        network = Network(self._stored.network.spec).bind({"params": params})
+        segments, types = (None if x is None else jnp.asarray(x) for x in (segments, types))
+        return network(jnp.asarray(tokens), segments, types, dropout_key)
+
+    @overload
+    def score(self, texts: str) -> Result: ...  # type: ignore[overload-overlap]
+    @overload
+    def score(self, texts: Iterable[str]) -> list[Result]: ...
+    def score(self, texts: str | Iterable[str]) -> Result | list[Result]:
+        """How likely each token is to have been replaced, in texts of any length.
+
+        `score` is the mean log probability that a token is original, so higher is more plausible.
+        For Electric it is the pseudo-log-likelihood of the text. With no tokens it is None.
+
+        >>> import rtd_jax
+        >>> [result] = rtd_jax.load(workdir).score(["The chef ate the meal."])
+        >>> list(result)
+        ['text', 'tokens', 'offsets', 'replaced_probability', 'score']
+        >>> len(result["replaced_probability"]) == len(result["tokens"]), result["score"] < 0
+        (True, True)
+        """
+        if isinstance(texts, str):
+            return self.score([texts])[0]
+        return [result.to_json() for result in score(self._stored, texts)]
+
+    def embed(self, texts: str | Iterable[str]) -> np.ndarray:
+        """One vector for each text, [N, D]: the mean of its last hidden states, at any length.
+
+        >>> import rtd_jax
+        >>> vectors = rtd_jax.load(workdir).embed(["The chef cooked.", "A meal."])
+        >>> len(vectors), vectors.dtype
+        (2, dtype('float32'))
+        """
+        if isinstance(texts, str):
+            return self.embed([texts])[0]
+        return embed(self._stored, list(texts))
+
+    @overload
+    def predict(self, inputs: str) -> Result: ...  # type: ignore[overload-overlap]
+    @overload
+    def predict(self, inputs: Iterable[str | Sequence[str]]) -> list[Result]: ...
+    def predict(self, inputs: str | Iterable[str | Sequence[str]]) -> Result | list[Result]:
+        r"""A fine-tuned model's predictions.
+
+        An input is a text, a pair of texts, a question with its context, or a sentence's words.
+
+        >>> import rtd_jax
+        >>> reviews = tmp_path / "reviews.csv"
+        >>> _ = reviews.write_text("text,label\nA fine film.,good\nA dull film.,bad\n")
+        >>> _ = rtd_jax.finetune(
+        ...     workdir, task="classification", train=reviews, validation=reviews,
+        ...     workdir=tmp_path / "classifier",
+        ... )
+        >>> prediction = rtd_jax.load(tmp_path / "classifier").predict("A fine meal.")
+        >>> prediction["label"] in ("good", "bad")
+        True
+        """
+        if isinstance(inputs, str):
+            return self.predict([inputs])[0]
+        return predict(self._stored, list(inputs))
+
+    def trace(self, text: str, *, seed: int = 0) -> Result:
+        """The arrays and losses of one pre-training step on a text.
+
+        >>> import rtd_jax
+        >>> trace = rtd_jax.load(workdir).trace("The chef cooked the meal.")
+        >>> trace["loss"] > trace["generator_loss"] > 0
+        True
+        """
+        return trace(self._stored, text, seed).to_json()
+
+    def export(
+        self, out: Location, *, network: Literal["discriminator", "generator"] = "discriminator"
+    ) -> Result:
+        """Writes a folder that transformers loads. `out` must be new or empty.
+
+        >>> import rtd_jax
+        >>> rtd_jax.load(workdir).export(tmp_path / "exported")["files"]
+        ['README.md', 'config.json', 'model.safetensors', 'tokenizer.json', 'tokenizer_config.json']
+        """
+        return export(self._stored, out, network)

@@ -1,0 +1,105 @@
+"""Predictions of a model that has a task head, whether fine-tuned here or elsewhere."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from itertools import islice
+
+from rtd_jax.checkpoints.metadata import TaskSpec
+from rtd_jax.config.settings import ReadConfig, TaskConfig
+from rtd_jax.data.reading.decoding import nfc
+from rtd_jax.data.reading.log import Origin, ReadLog
+from rtd_jax.data.reading.readers import format_of, read_lines
+from rtd_jax.errors import UserError
+from rtd_jax.inference.forward import BatchWatcher, Forward
+from rtd_jax.models.stored import StoredModel
+from rtd_jax.tasks.catalog import TASKS, task_name
+from rtd_jax.tasks.examples import Example
+from rtd_jax.tasks.task import EncodedExample, Outputs, Prediction, Task, report_truncation
+
+# A text; a pair, or a question and its context; a sentence's words; or what `read_inputs` gives.
+Input = str | Sequence[str] | Example
+
+_LONGEST_PIECE = 2048  # for a model that does not say what length it was trained at
+
+
+def predict(stored: StoredModel, inputs: Sequence[Input]) -> list[Prediction]:
+    """One prediction for each input, in order."""
+    task = task_of(stored)
+    if isinstance(inputs, str):
+        raise UserError("predict takes a list of inputs. Put the text in a list.")
+    examples = [_example(task, each, number) for number, each in enumerate(inputs, 1)]
+    cases = task.encode(examples)
+    report_truncation(cases, task.spec.sequence_length)
+    forward = Forward(stored.network.spec, stored.network.params, stored.dtype)
+    return decode_cases(task, cases, run_cases(forward, cases))
+
+
+def read_inputs(stored: StoredModel, source: str, config: ReadConfig) -> list[Example]:
+    """The inputs in a file: one on each line, or one in each record."""
+    task, log = task_of(stored), ReadLog()
+    if format_of(source, config) == "text":
+        lines = read_lines(source, config, log)
+        examples = [Example(origin, task.split(line, is_line=True)) for origin, line in lines]
+    else:
+        examples = task.read_inputs(source, TaskConfig(**asdict(config)), log)
+    log.report()
+    return [example._replace(target=None) for example in examples]
+
+
+def task_of(stored: StoredModel) -> Task:
+    network = stored.network.spec
+    if not (name := task_name(stored)):
+        head = f"a head for {network.problem_type}" if network.problem_type else "no task head"
+        raise UserError(
+            f"{stored.name} has {head}, so rtd_jax has nothing to predict with it. "
+            "Train one with `rtd finetune`, or see how plausible a text is with `rtd score`."
+        )
+    length = TASKS[name].defaults.get("train.sequence_length", _LONGEST_PIECE)
+    spec = stored.metadata.task or TaskSpec(name, min(length, network.max_positions))
+    return TASKS[name](spec, stored.tokenizer, network.labels)
+
+
+def in_target_units(stored: StoredModel) -> StoredModel:
+    """The same model, whose logits need no scaling to be its predictions."""
+    if not (stored.run and stored.metadata.task):
+        return stored
+    task, params = task_of(stored).in_target_units(stored.network.params)
+    network = replace(stored.network, params=params)
+    return replace(stored, network=network, metadata=replace(stored.metadata, task=task))
+
+
+def run_cases(
+    forward: Forward, cases: Sequence[EncodedExample], watch: BatchWatcher | None = None
+) -> list[Outputs]:
+    outputs = iter(forward([piece for case in cases for piece in case.pieces], watch))
+    return [list(islice(outputs, len(case.pieces))) for case in cases]
+
+
+def decode_cases(
+    task: Task, cases: Sequence[EncodedExample], outputs: Sequence[Outputs]
+) -> list[Prediction]:
+    """Each prediction, with its example's id if that has one."""
+    return [
+        ({} if case.example.id is None else {"id": case.example.id}) | task.decode(case, output)
+        for case, output in zip(cases, outputs, strict=True)
+    ]
+
+
+def _example(task: Task, given: Input, number: int) -> Example:
+    if isinstance(given, Example):
+        example = given
+    elif isinstance(given, str):
+        example = Example(Origin(f"input {number}", 0), task.split(nfc(given)))
+    elif isinstance(given, Sequence) and all(isinstance(text, str) for text in given):
+        example = Example(Origin(f"input {number}", 0), tuple(nfc(str(text)) for text in given))
+    else:
+        raise UserError(f"Input {number} is {repr(given)[:40]}. Give a text, or a list of texts.")
+    if (count := len(example.texts)) not in task.text_counts:
+        remedy = (
+            "one text at a time. Give each on its own"
+            if 1 in task.text_counts
+            else f"{task.pair_name}. Give the second with --pair, after a tab on the "
+            "line, or in a tuple"
+        )
+        raise UserError(f"{example.origin} has {count} text(s), but this model takes {remedy}.")
+    return example

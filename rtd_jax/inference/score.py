@@ -1,0 +1,155 @@
+"""Reads texts of any length with a model: how plausible they are, and their embeddings."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import islice, pairwise
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from rtd_jax.config.settings import DataConfig, ReadConfig
+from rtd_jax.data import reading
+from rtd_jax.data.pieces import Piece
+from rtd_jax.errors import UserError
+from rtd_jax.inference.forward import Forward
+from rtd_jax.models.stored import StoredModel
+from rtd_jax.objectives.electric import noise_odds
+
+T = TypeVar("T")
+
+_LONGEST_WINDOW = 2048  # attention takes memory as its square
+_TEXTS_AT_ONCE = 1024
+_TOKENS_AT_ONCE = 2**17
+
+
+@dataclass(frozen=True)
+class Score:
+    text: str
+    tokens: list[str]
+    offsets: np.ndarray  # [N, 2] where each token starts and ends in the text
+    logits: np.ndarray  # [N]; positive means replaced
+    energies: np.ndarray | None = None  # [N], of an Electric model
+
+    @property
+    def replaced_probability(self) -> np.ndarray:
+        return np.exp(-np.logaddexp(0, -self.logits))
+
+    @property
+    def score(self) -> float | None:
+        """The mean log probability that a token is original, or Electric's pseudo-likelihood."""
+        if not self.tokens:
+            return None
+        if self.energies is not None:
+            return -float(self.energies.sum())
+        return -float(np.logaddexp(0, self.logits).mean())
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "text": self.text,
+            "tokens": self.tokens,
+            "offsets": self.offsets.tolist(),
+            "replaced_probability": self.replaced_probability.tolist(),
+            "score": self.score,
+        }
+
+
+def score(stored: StoredModel, texts: Iterable[str]) -> Iterator[Score]:
+    """Scores each text. The texts are read as they are needed, so there may be any number."""
+    spec, tokenizer = stored.network.spec, stored.tokenizer
+    if spec.head != "rtd":
+        raise UserError(
+            f"{stored.name} cannot score text: it has no head that detects replaced tokens. Use "
+            "an RTD discriminator, or train one from this model with: rtd pretrain --init"
+        )
+    forward = Forward(spec, stored.network.params, stored.dtype)
+    for some in _chunks(map(_checked, texts), _TEXTS_AT_ONCE):
+        encoded = tokenizer.encode_with_offsets(some)
+        parts: list[list[np.ndarray]] = [[] for _ in some]
+        for index, logits in _outputs(stored, forward, [text.ids for text in encoded]):
+            parts[index].append(logits)
+        for text, (ids, offsets, _), stretches in zip(some, encoded, parts, strict=True):
+            outputs = np.concatenate(stretches, dtype=np.float64)[1:-1]
+            tokens = [tokenizer.token(id) for id in ids]
+            if (
+                rate := stored.metadata.electric_rate
+            ):  # against uniform noise, since exports have no towers
+                logits = outputs - np.log(tokenizer.vocabulary.size) + noise_odds(rate)
+                yield Score(text, tokens, offsets, logits, energies=outputs)
+            else:
+                yield Score(text, tokens, offsets, outputs)
+
+
+def read_texts(source: str, config: ReadConfig) -> Iterator[str]:
+    """The text of every line or record of a source."""
+    log = reading.ReadLog()
+    yield from reading.read_texts(source, DataConfig(**asdict(config)), log)
+    log.report()
+
+
+def embed(stored: StoredModel, texts: Sequence[str]) -> np.ndarray:
+    """[N, D]: the mean last hidden state of each text, its class token and separator included."""
+    spec, params = stored.network.spec, stored.network.params
+    body = {name: params[name] for name in ("embeddings", "encoder")}
+    forward = Forward(spec.with_head("none"), body, stored.dtype)
+    means = np.zeros((len(texts), spec.width), np.float32)
+    for first in range(0, len(texts), _TEXTS_AT_ONCE):
+        ids = stored.tokenizer.encode([_checked(t) for t in texts[first : first + _TEXTS_AT_ONCE]])
+        for index, states in _outputs(stored, forward, ids):
+            means[first + index] += states.sum(0) / (len(ids[index]) + 2)
+    return means
+
+
+class Window(NamedTuple):
+    seen: slice  # of the text's tokens
+    kept: slice  # of the window's outputs, which begin with the class token's
+
+
+def windows(tokens: int, room: int) -> list[Window]:
+    """Windows that overlap by half. A token's output comes from the one that centres it best.
+
+    The first window also gives the class token's output, and the last the separator's.
+    """
+    starts = [*range(0, tokens - room, max(1, room // 2)), max(0, tokens - room)]
+    borders = [-1, *((left + right + room) // 2 for left, right in pairwise(starts)), tokens + 1]
+    return [
+        Window(slice(start, start + room), slice(low - start + 1, high - start + 1))
+        for start, (low, high) in zip(starts, pairwise(borders), strict=True)
+    ]
+
+
+def _outputs(
+    stored: StoredModel, forward: Forward, texts: Sequence[np.ndarray]
+) -> Iterator[tuple[int, np.ndarray]]:
+    """The outputs for each text, a stretch at a time and in order, with the text's index."""
+    length = _window_length(stored)
+    jobs = (
+        (index, Piece(*stored.tokenizer.add_special_tokens(ids[window.seen])), window.kept)
+        for index, ids in enumerate(texts)
+        for window in windows(len(ids), length - 2)
+    )
+    for some in _chunks(jobs, max(1, _TOKENS_AT_ONCE // length)):
+        outputs = forward([piece for _, piece, _ in some])
+        for (index, _, kept), output in zip(some, outputs, strict=True):
+            yield index, output[kept]
+
+
+def _window_length(stored: StoredModel) -> int:
+    """The length that the model was trained at, if known: it has never seen later positions."""
+    return min(
+        stored.metadata.sequence_length or _LONGEST_WINDOW, stored.network.spec.max_positions
+    )
+
+
+def _chunks(items: Iterator[T], size: int) -> Iterator[list[T]]:
+    while chunk := list(islice(items, size)):
+        yield chunk
+
+
+def _checked(text: str) -> str:
+    if not isinstance(text, str):
+        raise UserError(f"A text must be a string, but one is {text!r:.80}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UserError(f"The text {text!r:.80} is not valid Unicode. Give it as UTF-8.") from None
+    return text

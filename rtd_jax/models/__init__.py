@@ -1,0 +1,1 @@
+"""The encoder families, each in a file of its own, and the network that they fill in."""

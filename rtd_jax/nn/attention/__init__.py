@@ -1,0 +1,1 @@
+"""Self-attention over packed rows: the mask, the plain path and the fused kernels."""

@@ -1,0 +1,77 @@
+"""The README.md of an exported model.
+
+Whatever a user can have written stands in fenced JSON, where it cannot begin a line and so cannot
+close the fence. None of it reaches the YAML header.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+# These say where and how a run was carried out, not what it learned.
+_LEFT_OUT = ("checkpoint.", "log.", "profile.", "parallel.", "hardware.", "data.tfds_dir")
+
+
+class Description(NamedTuple):
+    class_name: str  # in transformers
+    family: str
+    pipeline: str
+    summary: str
+    remarks: Sequence[str]
+    labels: Sequence[str]
+
+
+class Provenance(NamedTuple):
+    """The run that made a model."""
+
+    method: str
+    step: int
+    recipe: dict[str, Any]  # under dotted keys
+    metrics: dict[str, Any]  # the last held-out line, if there is one
+    base_model: str | None
+
+
+def model_card(model: Description, run: Provenance | None) -> str:
+    sections = [
+        f"---\nlibrary_name: transformers\npipeline_tag: {model.pipeline}\n"
+        f"tags:\n- {model.family}\n- rtd-jax\n---",
+        f"# {model.class_name}",
+        model.summary,
+        f"```python\nfrom transformers import AutoTokenizer, {model.class_name}\n\n"
+        'tokenizer = AutoTokenizer.from_pretrained("path/to/this/model")\n'
+        f'model = {model.class_name}.from_pretrained("path/to/this/model")\n```',
+        *model.remarks,
+    ]
+    if model.labels:
+        sections += ["## Labels", _fenced(model.labels)]
+    sections += _training(run) if run else ["Converted by rtd_jax, which did not train it."]
+    return "\n\n".join(sections) + "\n"
+
+
+def _training(run: Provenance) -> list[str]:
+    recipe = {"base_model": run.base_model} | run.recipe
+    recipe = {
+        key: value
+        for key, value in recipe.items()
+        if value is not None and not key.startswith(_LEFT_OUT)
+    }
+    figures = {
+        name: float(f"{value:.4g}")
+        for name, value in run.metrics.items()
+        if isinstance(value, float) and name != "time"
+    }
+    sections = [
+        "## Training",
+        f"{run.method} with rtd_jax, for {run.step:,} steps.",
+        _fenced(recipe),
+    ]
+    if figures:
+        sections += [f"## Held-out results at step {run.metrics['step']:,}", _fenced(figures)]
+    return sections
+
+
+def _fenced(value: Any) -> str:
+    text = json.dumps(value, indent=2, ensure_ascii=False)
+    for line_break in "\x85\u2028\u2029":  # JSON leaves these alone, and some readers obey them
+        text = text.replace(line_break, f"\\u{ord(line_break):04x}")
+    return f"```json\n{text}\n```"

@@ -1,0 +1,84 @@
+"""Evaluating a pre-trained model on text: during a run, and for `rtd evaluate`."""
+
+import logging
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rtd_jax.checkpoints.metrics import without_nan
+from rtd_jax.config.parsing import update
+from rtd_jax.config.settings import DataConfig
+from rtd_jax.data import preparing
+from rtd_jax.data.batch import Batch, Vocabulary
+from rtd_jax.data.corpus import Corpus, Stream
+from rtd_jax.data.packing import Rows
+from rtd_jax.inference.loading import load_model, stored_objective
+from rtd_jax.objectives.evaluation import Evaluation
+from rtd_jax.runs.prepare import Sources, as_list, open_corpora, require_tokenizer
+from rtd_jax.storage.folder import Folder, Location
+from rtd_jax.training.parallel import DeviceLayout
+from rtd_jax.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+_TOKENS_PER_DEVICE = 2048
+
+
+def evaluate(model: Location, data: Sources, **reading: Any) -> dict[str, Any]:
+    """Figures on all of the given text, or on the held-out part of the given corpora."""
+    names, settings = as_list(data), update(DataConfig(heldout_share=0), reading)
+    stored = load_model(model)
+    objective, params = stored_objective(stored)
+    length = objective.config.train.sequence_length
+    with tempfile.TemporaryDirectory() as scratch:
+        if texts := open_corpora(names):
+            require_tokenizer(texts, names, stored.tokenizer, stored.name)
+            streams = _heldout(texts)
+        else:
+            preparing.prepare(names, Folder(scratch), stored.tokenizer, settings)
+            streams = [Corpus.open(Folder(scratch)).train]
+        layout = DeviceLayout("jit")
+        rows = _Sample(streams, length, objective.vocabulary)
+        each = max(1, _TOKENS_PER_DEVICE // length)
+        figures = Evaluation(objective, layout, rows.take, rows.count, each)(layout.place(params))
+    return without_nan({"step": stored.run.step if stored.run else None} | figures)
+
+
+def heldout_evaluation(
+    trainer: Trainer, texts: Sequence[Corpus], length: int, most_rows: int
+) -> Evaluation:
+    objective: Any = trainer.objective
+    rows = _Sample(_heldout(texts), length, objective.vocabulary, most_rows)
+    return Evaluation(objective, trainer.layout, rows.take, rows.count, trainer.microbatch_size)
+
+
+def _heldout(texts: Sequence[Corpus]) -> list[Stream]:
+    if streams := [text.heldout for text in texts if text.heldout.tokens]:
+        return streams
+    log.warning(
+        'No document was held out, so the "held-out" figures are on training text and flatter '
+        "the model. Prepare more documents, or hold out a larger share of them."
+    )
+    return [text.train for text in texts]
+
+
+class _Sample:
+    """Evenly spaced rows of some streams, numbered from 0. Later numbers give padding."""
+
+    def __init__(
+        self, streams: Sequence[Stream], length: int, vocabulary: Vocabulary, most: int = 2**31
+    ) -> None:
+        self._rows = [Rows(stream, length, vocabulary) for stream in streams]
+        self._total = sum(map(len, self._rows))
+        self.count = min(self._total, most)
+
+    def take(self, numbers: np.ndarray) -> Batch:
+        wanted = numbers.astype(np.int64) * self._total // self.count
+        batch = self._rows[0].take(wanted)
+        for before, rows in zip(self._rows, self._rows[1:], strict=False):
+            wanted = wanted - len(before)
+            later = rows.take(wanted[wanted >= 0])
+            batch.tokens[wanted >= 0], batch.segments[wanted >= 0] = later.tokens, later.segments
+        return batch

@@ -1,0 +1,174 @@
+"""From sources to tokenizers and corpora: for `rtd tokenizer`, `rtd prepare` and a run's data."""
+
+import json
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from rtd_jax.config.parsing import update
+from rtd_jax.config.settings import DataConfig, PretrainConfig, TokenizerConfig
+from rtd_jax.data import preparing, tokenizer_training
+from rtd_jax.data.corpus import MANIFEST, Corpus, is_corpus
+from rtd_jax.data.reading import describe_sources
+from rtd_jax.data.tokenizer import Tokenizer
+from rtd_jax.errors import UserError
+from rtd_jax.hub.downloads import fetch
+from rtd_jax.report.progress import counting
+from rtd_jax.storage.folder import Folder, Location
+
+log = logging.getLogger(__name__)
+
+Sources = Location | Sequence[Location]
+
+_STAMP = "corpus-sources.json"
+
+
+def as_list(sources: Sources) -> list[str]:
+    names = [sources] if isinstance(sources, str | os.PathLike) else sources
+    if not names:
+        raise UserError("No source was given. Name a file, a folder or a glob.")
+    return [os.fspath(name) for name in names]
+
+
+def train_tokenizer(
+    sources: Sources,
+    out: Location,
+    *,
+    vocab_size: int = TokenizerConfig.vocab_size,
+    lowercase: bool = False,
+    kind: str = "wordpiece",
+    **reading: Any,
+) -> dict[str, Any]:
+    """Trains a tokenizer and saves it in `out`. `reading` takes `data.*` settings for reading.
+
+    >>> train_tokenizer(text_file, tmp_path / "tokenizer", vocab_size=100)["vocab_size"]
+    100
+    """
+    chosen = {"vocab_size": vocab_size, "lowercase": lowercase, "kind": kind}
+    config = update(TokenizerConfig(), chosen)
+    data = _settings(reading, unused={"deduplicate", "heldout_share", "weights"})
+    folder = Folder(out)
+    folder.require_empty()
+    tokenizer, report = tokenizer_training.train_tokenizer(_text(sources), config, data)
+    tokenizer.save(folder.path)
+    for name in Tokenizer.FILES:
+        folder.push(name)
+    return report
+
+
+def prepare(
+    sources: Sources, out: Location, *, tokenizer: Location | None = None, **reading: Any
+) -> dict[str, Any]:
+    """Tokenizes text into a corpus in `out`. `reading` takes the `data.*` settings but weights.
+
+    `tokenizer` is a folder, a workdir or a hub name. Without it, one is trained on the text.
+
+    >>> summary = prepare(text_file, tmp_path / "corpus")
+    >>> summary["unknown_rate"]
+    0.0
+    """
+    data, folder = _settings(reading, unused={"weights"}), Folder(out)
+    preparing.make_room(folder)  # now, not after a tokenizer has been trained
+    given = None if tokenizer is None else load_tokenizer(tokenizer)
+    return _prepare(_text(sources), folder, given or TokenizerConfig(), data)
+
+
+def load_tokenizer(location: Location) -> Tokenizer:
+    name, folder = os.fspath(location), Folder(location)
+    if folder.has("tokenizer/tokenizer.json"):
+        return Tokenizer.load((folder / "tokenizer").pull_all(), name)
+    if not folder.remote and folder.path.is_file():
+        return Tokenizer.load(folder.path, name)
+    return Tokenizer.load(fetch(name, weights=False), name)
+
+
+def open_corpora(data: Sequence[str]) -> list[Corpus] | None:
+    """The prepared corpora that `data` names, or None if it names text."""
+    prepared = [name for name in data if is_corpus(name)]
+    if prepared and len(prepared) < len(data):
+        text = next(name for name in data if name not in prepared)
+        raise UserError(
+            f"{prepared[0]} is a prepared corpus, but {text} is not. Give only corpora or only "
+            f"text. To mix them, first run: rtd prepare {text} --tokenizer {prepared[0]} --out DIR"
+        )
+    return [Corpus.open(Folder(name)) for name in prepared] or None
+
+
+def require_tokenizer(
+    corpora: Sequence[Corpus], names: Sequence[str], tokenizer: Tokenizer, owner: str
+) -> None:
+    """Refuses a corpus whose ids mean something else than they do to `owner`."""
+
+    def described(each: Tokenizer) -> str:
+        return f"{each.name!r}, {each.vocabulary.size} tokens, {each.fingerprint[:8]}"
+
+    for corpus, name in zip(corpora, names, strict=True):
+        if corpus.tokenizer.fingerprint != tokenizer.fingerprint:
+            raise UserError(
+                f"{name} was prepared with one tokenizer ({described(corpus.tokenizer)}), and "
+                f"{owner} has another ({described(tokenizer)}). Give the text itself as --data, "
+                f"or prepare it again with --tokenizer {owner}."
+            )
+
+
+def prepare_for_run(
+    sources: Sequence[str],
+    workdir: Folder,
+    config: PretrainConfig,
+    tokenizer: Tokenizer | None,
+    *,
+    started: bool,
+) -> None:
+    """Makes `workdir/corpus`, unless an earlier start already made it from the same text."""
+    if len(config.data.weights) > 1:
+        raise UserError(
+            "data.weights mixes prepared corpora. Run `rtd prepare` on each part first."
+        )
+    out, own = workdir / "corpus", workdir.has(_STAMP)
+    stamp: dict[str, Any] = {
+        "text": describe_sources(sources, config.data),
+        "settings": json.dumps([asdict(config.data), asdict(config.tokenizer)]),
+        "tokenizer": tokenizer.fingerprint if tokenizer else None,
+    }
+    earlier = workdir.read_json(_STAMP) if own else None
+    if started and earlier and earlier["text"] != stamp["text"]:
+        raise UserError(
+            f"The text in {', '.join(sources)} is not the corpus that the run in {workdir} began "
+            f"with (content {earlier['text'][:8]} then, {stamp['text'][:8]} now). To resume on "
+            f"the earlier text, give --data {out}. For a new run, choose another --workdir."
+        )
+    if own and out.has(MANIFEST) and (started or earlier == stamp):
+        return
+    if own:
+        out.remove(MANIFEST)
+        out.clear()
+    preparing.make_room(out)
+    workdir.write_json(_STAMP, stamp)
+    _prepare(sources, out, tokenizer or config.tokenizer, replace(config.data, weights=()))
+
+
+def _settings(reading: dict[str, Any], unused: set[str]) -> DataConfig:
+    if given := sorted(unused.intersection(reading)):
+        raise UserError(f"{given[0]} would have no effect here. Leave it out.")
+    return update(DataConfig(), reading)
+
+
+def _text(sources: Sources) -> list[str]:
+    names = as_list(sources)
+    if prepared := [name for name in names if is_corpus(name)]:
+        raise UserError(f"{prepared[0]} is a corpus that is already prepared. Give text instead.")
+    return names
+
+
+def _prepare(
+    sources: Sequence[str], out: Folder, tokenizer: Tokenizer | TokenizerConfig, data: DataConfig
+) -> dict[str, Any]:
+    if isinstance(tokenizer, TokenizerConfig):
+        log.info(f"Training a tokenizer of up to {tokenizer.vocab_size:,} tokens.")
+        tokenizer, _ = tokenizer_training.train_tokenizer(sources, tokenizer, data, read_again=True)
+    with counting("tokens prepared") as progress:
+        summary = preparing.prepare(sources, out, tokenizer, data, progress)
+    log.info(f"Prepared {summary['documents']:,} documents, {summary['tokens']:,} tokens.")
+    return summary

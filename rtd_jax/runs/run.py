@@ -1,0 +1,133 @@
+"""What pre-training and fine-tuning share: holding a workdir, resuming, and running the loop."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import dataclass
+
+from rtd_jax.checkpoints import workdir
+from rtd_jax.checkpoints.metrics import MetricsLine, MetricsLog, without_nan
+from rtd_jax.checkpoints.saving import Checkpoints
+from rtd_jax.checkpoints.workdir import RunRecord
+from rtd_jax.config.settings import PretrainConfig, RunConfig
+from rtd_jax.data.batch import Params
+from rtd_jax.data.tokenizer import Tokenizer
+from rtd_jax.errors import UserError
+from rtd_jax.report.progress import TrainingProgress
+from rtd_jax.runs.report import leaving_report
+from rtd_jax.storage.folder import Folder, Location
+from rtd_jax.storage.lock import locked
+from rtd_jax.training import hosts
+from rtd_jax.training.devices import find_platform
+from rtd_jax.training.loop import Loop, TrainingJob
+from rtd_jax.training.optimizer import learning_rate, warmup_steps
+from rtd_jax.training.profiling import ProfileWindow
+from rtd_jax.training.step import TrainState
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def open_run(location: Location, config: RunConfig) -> Iterator["Run"]:
+    """Takes a workdir for this run alone. It refuses one that holds another recipe's run."""
+    find_platform(config.hardware.platform)
+    folder = Folder(location)
+    with ExitStack() as stack:
+        checks: list[Callable[[], None]] = []
+
+        def take() -> bool:
+            workdir.earlier_record(folder)  # before a lock file is left among others' files
+            try:
+                checks.append(stack.enter_context(locked(folder)))
+            except OSError as error:
+                raise UserError(f"Cannot write in the workdir {folder}: {error}.") from None
+            # With no checkpoint there is nothing to resume, so other settings start afresh.
+            return workdir.is_workdir(folder) and bool(Checkpoints(folder / "checkpoints").steps())
+
+        earlier = None
+        if hosts.on_primary(take):
+            _require_shared(folder, "config.json")
+            earlier = workdir.read_record(folder)
+            workdir.require_same_recipe(folder, earlier.config, config)
+        yield Run(folder, earlier, checks[0] if checks else lambda: None)
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Folder
+    earlier: RunRecord | None  # of the run that is being resumed
+    check_lock: Callable[[], None]
+
+    def train(
+        self,
+        job: TrainingJob,
+        record: RunRecord,
+        tokenizer: Tokenizer,
+        weights: Params | None,
+    ) -> tuple[TrainState, MetricsLine]:
+        """Trains from the last sound checkpoint, or else from `weights` over fresh weights.
+
+        Gives the final state and its held-out figures.
+        """
+        if self.earlier:
+            workdir.require_same_inputs(self.folder, self.earlier.inputs, record.inputs)
+        checkpoints = Checkpoints(self.folder / "checkpoints", job.config.checkpoint.keep)
+        step = hosts.on_primary(lambda: checkpoints.latest_sound(tidy=True))
+        hosts.on_primary(lambda: self._describe(record, tokenizer))
+        self.require_shared("config.json")
+
+        trainer, primary = job.trainer, hosts.is_primary()
+        if (warmup := warmup_steps(job.config.optimizer, trainer.steps)) > trainer.steps / 2:
+            log.warning(
+                f"The warm-up has {warmup:,} steps and the whole run {trainer.steps:,}, so the "
+                "learning rate stays far below its setting. Lower optimizer.warmup_steps."
+            )
+        reporting = leaving_report(self.folder) if primary else nullcontext()
+        with reporting, trainer.explaining_memory(), ExitStack() as stack:
+            if step is None:
+                state = trainer.init(job.config.seed, weights)
+            else:
+                state = trainer.layout.place(checkpoints.restore(step, trainer.shapes))
+                self._announce_resume(job, step)
+            step = step or 0
+            metrics = (
+                stack.enter_context(closing(MetricsLog(self.folder, step))) if primary else None
+            )
+            progress = stack.enter_context(TrainingProgress(step, trainer.steps, visible=primary))
+            profile = ProfileWindow(job.config.profile, self.folder / "profile")
+            loop = Loop(job, checkpoints, metrics, progress, profile, self.check_lock)
+            state, heldout = loop.run(state)
+        return state, without_nan(heldout)
+
+    def require_shared(self, name: str) -> None:
+        """Checks that every host sees a file that the primary one has written."""
+        _require_shared(self.folder, name)
+
+    def _describe(self, record: RunRecord, tokenizer: Tokenizer) -> None:
+        """Writes the record, and the tokenizer unless a checkpoint already relies on it."""
+        workdir.write_record(self.folder, record)
+        stored = self.folder / "tokenizer"
+        if not self.earlier or not stored.files():
+            stored.path.mkdir(parents=True, exist_ok=True)
+            tokenizer.save(stored.path)
+            stored.push_all()
+
+    def _announce_resume(self, job: TrainingJob, step: int) -> None:
+        steps = job.trainer.steps
+        log.info(f"Resuming from step {step}." if step < steps else "This run is complete.")
+        earlier = self.earlier and self.earlier.config
+        planned = earlier.train.steps if isinstance(earlier, PretrainConfig) else steps
+        if planned != steps:
+            old, new = (learning_rate(job.config.optimizer, n, step) for n in (planned, steps))
+            log.warning(
+                f"train.steps grew from {planned} to {steps}, which stretches the schedule: the "
+                f"learning rate goes from {old:.3g} to {new:.3g} now, and ends at step {steps}."
+            )
+
+
+def _require_shared(folder: Folder, name: str) -> None:
+    if not hosts.on_all(folder.has(name)):
+        raise UserError(
+            f"Not every host can see {folder}. With several hosts, the workdir must be on a "
+            "shared file system or in an object store such as gs://."
+        )

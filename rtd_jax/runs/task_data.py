@@ -1,0 +1,105 @@
+"""Reads and encodes all the files of a fine-tuning run, so that faults show before it starts."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from rtd_jax.checkpoints.metadata import TaskSpec
+from rtd_jax.config.settings import FinetuneConfig
+from rtd_jax.data.pieces import Piece
+from rtd_jax.data.reading import ReadLog
+from rtd_jax.data.tokenizer import HIGH_UNKNOWN_RATE, Tokenizer
+from rtd_jax.errors import UserError
+from rtd_jax.tasks.catalog import task_class
+from rtd_jax.tasks.examples import Example
+from rtd_jax.tasks.glue import GLUE, submission_name
+from rtd_jax.tasks.task import EncodedExample, Task, report_truncation
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TaskData:
+    task: Task
+    training: list[list[Piece]]  # the pieces, and then the same with pairs swapped, if they are
+    validation: dict[str, list[EncodedExample]]  # by source
+    test: dict[str, list[EncodedExample]]
+    counts: dict[str, dict[str, int]]  # each source's `examples`, and how many were `truncated`
+
+
+def read_task_data(
+    name: str,
+    tokenizer: Tokenizer,
+    config: FinetuneConfig,
+    train: str,
+    validation: Sequence[str],
+    test: Sequence[str],
+) -> TaskData:
+    data, length = config.data, config.train.sequence_length
+    kind = task_class(name)
+    counts: dict[str, dict[str, int]] = {}
+
+    def read(source: str, spec: TaskSpec, labelled: bool) -> tuple[list[Example], TaskSpec]:
+        reading = ReadLog()
+        examples, spec = kind.read(source, spec, data, reading, labelled=labelled)
+        reading.report()
+        if not examples:
+            raise UserError(f"{source} has no examples. Give a file with at least one.")
+        return examples, spec
+
+    def encode(source: str, examples: list[Example]) -> list[EncodedExample]:
+        cases = task.encode(examples)
+        counts[source] = {"examples": len(cases), "truncated": report_truncation(cases, length)}
+        return cases
+
+    _require_distinct_outputs(name, test)
+    blank = TaskSpec(name, length, data.window_overlap, data.max_answer_tokens)
+    examples, spec = read(train, blank, labelled=True)
+    task = kind(spec, tokenizer).fit(examples)
+    if data.swap_pairs and len(spec.text_fields) != 2:
+        raise UserError("data.swap_pairs is for tasks on pairs of texts. Leave it at False.")
+    if spec.text_fields:
+        columns = " and ".join(map(repr, spec.text_fields))
+        log.info("Learning %r from %s.", spec.label_field, columns)
+    versions = [encode(train, examples)]
+    if data.swap_pairs:
+        versions.append(task.encode([each._replace(texts=each.texts[::-1]) for each in examples]))
+    training = [[piece for case in cases for piece in case.pieces] for cases in versions]
+    _warn_of_unknown_tokens(train, training[0], tokenizer)
+    held_out, unseen = (
+        {source: encode(source, read(source, spec, labelled)[0]) for source in sources}
+        for sources, labelled in [(validation, True), (test, False)]
+    )
+    return TaskData(task, training, held_out, unseen, counts)
+
+
+def predictions_name(task: str, source: str) -> str:
+    """The file that takes the predictions for a test source."""
+    if task in GLUE:
+        return submission_name(task, source)
+    stem = PurePosixPath(source).name.lstrip(".").partition(".")[0]
+    return re.sub(r"[^\w-]+", "-", stem) + ".jsonl"
+
+
+def _require_distinct_outputs(task: str, sources: Sequence[str]) -> None:
+    taken: dict[str, str] = {}
+    for source in sources:
+        name = predictions_name(task, source)
+        if taken.setdefault(name, source) != source:
+            raise UserError(
+                f"The predictions for {taken[name]} and for {source} would both be written to "
+                f"{name}. Rename one, or give it to `rtd predict` afterwards."
+            )
+
+
+def _warn_of_unknown_tokens(source: str, pieces: list[Piece], tokenizer: Tokenizer) -> None:
+    sample = pieces[:: max(1, len(pieces) // 2000)]
+    unknown = sum(int((piece.tokens == tokenizer.unk_id).sum()) for piece in sample)
+    rate = unknown / sum(len(piece.tokens) for piece in sample)
+    if rate > HIGH_UNKNOWN_RATE:
+        log.warning(
+            f"The model's tokenizer does not know {rate:.1%} of the tokens in {source}. "
+            "A model that was pre-trained on such text would do better."
+        )

@@ -1,0 +1,188 @@
+"""Extractive question answering: the answer is a span of the context, or there is none."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.lib.stride_tricks import sliding_window_view
+
+from rtd_jax.checkpoints.metadata import TaskSpec
+from rtd_jax.config.settings import TaskConfig
+from rtd_jax.data.batch import Batch
+from rtd_jax.data.pieces import IGNORED, Piece
+from rtd_jax.data.reading import ReadLog
+from rtd_jax.data.reading.readers import format_of
+from rtd_jax.data.tokenizer import Encoded
+from rtd_jax.errors import UserError
+from rtd_jax.nn.attention.mask import same_piece
+from rtd_jax.tasks.examples import Example
+from rtd_jax.tasks.metrics import answer_scores
+from rtd_jax.tasks.squad import read_questions
+from rtd_jax.tasks.tables import read_rows
+from rtd_jax.tasks.task import EncodedExample, Outputs, Prediction, Task
+
+_MAX_QUESTION_TOKENS = 64
+_CONTEXTS_AT_ONCE = 1024
+
+
+class _ContextWindow(NamedTuple):
+    context: slice  # of the piece's tokens
+    offsets: np.ndarray  # [N, 2] the characters of each of those
+
+
+class _Span(NamedTuple):
+    start: int
+    end: int
+    lead: float  # of its score over that of "no answer"
+
+
+class QuestionAnswering(Task):
+    """A window that does not hold the whole answer points at its class token.
+
+    For the start and for the end, the targets are 1 at the right token and 0 at other candidates.
+    """
+
+    head = "question_answering"
+    summary = "model for extractive question answering"
+    defaults: ClassVar = {"train.epochs": 2, "train.sequence_length": 384}
+    pair_name = "a question and its context"
+
+    @classmethod
+    def read(
+        cls, source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog, *, labelled: bool
+    ) -> tuple[list[Example], TaskSpec]:
+        return list(read_questions(source, config, log, labelled=labelled)), spec
+
+    def fit(self, examples: Sequence[Example]) -> Self:
+        answerable = [example.target.span is not None for example in examples]
+        if not any(answerable):
+            raise UserError(f"No question in {examples[0].origin.file} has an answer. Add some.")
+        threshold = None if all(answerable) else 0.0
+        return replace(self, spec=replace(self.spec, no_answer_threshold=threshold))
+
+    def encode(self, examples: Sequence[Example]) -> list[EncodedExample]:
+        cases, room = [], self.room(2)
+        for first in range(0, len(examples), _CONTEXTS_AT_ONCE):
+            some = examples[first : first + _CONTEXTS_AT_ONCE]
+            questions = self.tokenizer.encode([example.texts[0] for example in some])
+            texts = list({example.texts[1] for example in some})
+            contexts = dict(zip(texts, self.tokenizer.encode_with_offsets(texts), strict=True))
+            for example, question in zip(some, questions, strict=True):
+                cases.append(self._case(example, question, contexts[example.texts[1]], room))
+        return cases
+
+    @staticmethod
+    def counted(batch: Batch) -> Array:
+        return batch.targets == 1
+
+    @staticmethod
+    def losses(logits: Array, batch: Batch) -> Array:
+        """A softmax over the candidates of each piece."""
+        rivals = same_piece(batch.segments)[..., None] & (batch.targets != IGNORED)[:, None]
+        return jax.nn.logsumexp(jnp.where(rivals, logits[:, None], -1e9), axis=2) - logits
+
+    def decode(self, case: EncodedExample, outputs: Outputs) -> Prediction:
+        span, threshold = self._best_span(case, outputs), self.spec.no_answer_threshold
+        if span is None or (threshold is not None and span.lead <= threshold):
+            return {"answer": "", "start": None, "end": None}
+        answer = case.example.texts[1][span.start : span.end]
+        return {"answer": answer, "start": span.start, "end": span.end}
+
+    def score(
+        self, cases: Sequence[EncodedExample], predictions: Sequence[Prediction]
+    ) -> dict[str, float]:
+        scores = [
+            answer_scores(case.example.target.texts, prediction["answer"])
+            for case, prediction in zip(cases, predictions, strict=True)
+        ]
+        exact_match, f1 = np.mean(scores, axis=0).tolist()
+        return {"exact_match": exact_match, "f1": f1}
+
+    def calibrate(self, cases: Sequence[EncodedExample], outputs: Sequence[Outputs]) -> Self:
+        """Sets the no-answer threshold to the one that gives these cases the best F1."""
+        if self.spec.no_answer_threshold is None:
+            return self
+        gains: dict[float, float] = {}  # in F1, from answering the questions that have this lead
+        for case, output in zip(cases, outputs, strict=True):
+            if span := self._best_span(case, output):
+                truth, answer = (
+                    case.example.target.texts,
+                    case.example.texts[1][span.start : span.end],
+                )
+                gain = answer_scores(truth, answer)[1] - answer_scores(truth, "")[1]
+                gains[span.lead] = gains.get(span.lead, 0) + gain
+        if not gains:
+            return self
+        leads = sorted(gains, reverse=True)
+        answered = np.cumsum([0, *(gains[lead] for lead in leads)]).argmax()
+        edges = [leads[0] + 1, *leads, leads[-1] - 1]
+        threshold = (edges[answered] + edges[answered + 1]) / 2
+        return replace(self, spec=replace(self.spec, no_answer_threshold=threshold))
+
+    def read_inputs(self, source: str, config: TaskConfig, log: ReadLog) -> list[Example]:
+        if format_of(source, config) not in ("csv", "tsv"):
+            return super().read_inputs(source, config, log)
+        spec = replace(self.spec, text_fields=("question", "context"), label_field=None)
+        return read_rows(source, spec, config, log, labelled=False)[0]
+
+    @property
+    def text_counts(self) -> list[int]:
+        return [2]
+
+    def _case(
+        self, example: Example, question: np.ndarray, context: Encoded, room: int
+    ) -> EncodedExample:
+        kept = question[: min(_MAX_QUESTION_TOKENS, room // 2)]
+        answer = _answer_tokens(example, context)
+        pieces, windows, answer_fits = [], [], not answer
+        for window in self.windows(len(context.ids), room - len(kept)):
+            tokens, types = self.tokenizer.add_special_tokens(
+                kept, context.ids[window.start : window.stop]
+            )
+            inside = slice(len(tokens) - 1 - len(window), len(tokens) - 1)
+            targets = None
+            if example.target is not None:
+                targets = np.full((len(tokens), 2), IGNORED, np.int8)
+                targets[0] = targets[inside] = 0
+                holds = bool(answer) and all(token in window for token in answer)
+                ends = (
+                    [token - window.start + inside.start for token in answer] if holds else [0, 0]
+                )
+                targets[ends, [0, 1]] = 1
+                answer_fits |= holds
+            pieces.append(Piece(tokens, types, targets))
+            windows.append(_ContextWindow(inside, context.offsets[window.start : window.stop]))
+        return EncodedExample(
+            example, pieces, windows, len(kept) < len(question) or not answer_fits
+        )
+
+    def _best_span(self, case: EncodedExample, outputs: Outputs) -> _Span | None:
+        """The span with the highest sum of start and end logits. An empty context has none."""
+        candidates = []
+        for (inside, offsets), logits in zip(case.places, outputs, strict=True):
+            starts, ends = logits[inside].T
+            if not len(starts):
+                return None
+            longest = min(self.spec.max_answer_tokens, len(starts))
+            later_ends = np.concatenate([ends, np.full(longest - 1, -np.inf)])
+            scores = starts[:, None] + sliding_window_view(later_ends, longest)
+            first, more = divmod(int(scores.argmax()), longest)
+            candidates.append((scores[first, more], offsets[first, 0], offsets[first + more, 1]))
+        score, start, end = max(candidates)
+        text = case.example.texts[1][start:end]  # a token may include the space before it
+        # A question is unanswerable only if every window says so.
+        no_answer = min(logits[0].sum() for logits in outputs)
+        return _Span(int(end) - len(text.lstrip()), int(end), float(score - no_answer))
+
+
+def _answer_tokens(example: Example, context: Encoded) -> tuple[int, ...]:
+    """The answer's first and last token in the context, or nothing."""
+    if example.target is None or example.target.span is None:
+        return ()
+    start, stop = example.target.span
+    touched = np.flatnonzero((context.offsets[:, 1] > start) & (context.offsets[:, 0] < stop))
+    return (int(touched[0]), int(touched[-1])) if len(touched) else ()

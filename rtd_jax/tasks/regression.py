@@ -1,0 +1,83 @@
+"""Regression: one number for a whole text or pair."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+from jax import Array
+
+from rtd_jax.checkpoints.metadata import TaskSpec
+from rtd_jax.config.settings import TaskConfig
+from rtd_jax.data.batch import Batch, Params
+from rtd_jax.data.reading.log import ReadLog
+from rtd_jax.data.reading.numbers import parse_numbers
+from rtd_jax.errors import UserError
+from rtd_jax.nn.attention.mask import piece_positions
+from rtd_jax.tasks.examples import Example
+from rtd_jax.tasks.metrics import regression_scores
+from rtd_jax.tasks.tables import read_rows
+from rtd_jax.tasks.task import EncodedExample, Outputs, Prediction, Task
+from rtd_jax.tasks.whole_texts import whole_pieces
+
+
+class Regression(Task):
+    """The network learns standard scores, so that the targets' unit does not matter."""
+
+    head = "sequence_classification"
+    problem_type = "regression"
+    summary = "regression model, whose one logit is the predicted value"
+    keeps_output_layer = False  # which is in the units of its old targets
+
+    @classmethod
+    def read(
+        cls, source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog, *, labelled: bool
+    ) -> tuple[list[Example], TaskSpec]:
+        examples, spec = read_rows(source, spec, config, log, labelled=labelled)
+        if not labelled and all(example.target in (None, "") for example in examples):
+            return [example._replace(target=None) for example in examples], spec
+        values = parse_numbers([(each.origin, each.target) for each in examples], config.decimal)
+        return [e._replace(target=value) for e, value in zip(examples, values, strict=True)], spec
+
+    def fit(self, examples: Sequence[Example]) -> Self:
+        values = np.array([example.target for example in examples])
+        if np.ptp(values) == 0:
+            raise UserError(
+                f"Every example in {examples[0].origin.file} has the value {values[0]:g}. Add "
+                "examples of another, or name the right column with --set data.label_field=NAME."
+            )
+        mean, scale = float(values.mean()), float(values.std())
+        spec = replace(self.spec, target_mean=mean, target_scale=scale)
+        return replace(self, spec=spec, labels=("value",))
+
+    def encode(self, examples: Sequence[Example]) -> list[EncodedExample]:
+        mean, scale = self.spec.target_mean, self.spec.target_scale
+        targets = [
+            None if each.target is None else np.float32((each.target - mean) / scale)
+            for each in examples
+        ]
+        return list(whole_pieces(self, examples, targets))
+
+    @staticmethod
+    def counted(batch: Batch) -> Array:
+        """Each piece's first token. `IGNORED` could be a true target here."""
+        return (piece_positions(batch.segments) == 0) & (batch.segments > 0)
+
+    @staticmethod
+    def losses(logits: Array, batch: Batch) -> Array:
+        return (logits[..., 0] - batch.targets) ** 2
+
+    def decode(self, case: EncodedExample, outputs: Outputs) -> Prediction:
+        return {"value": float(outputs[0][0, 0]) * self.spec.target_scale + self.spec.target_mean}
+
+    def score(
+        self, cases: Sequence[EncodedExample], predictions: Sequence[Prediction]
+    ) -> dict[str, float]:
+        truth = [case.example.target for case in cases]
+        return regression_scores(truth, [each["value"] for each in predictions])
+
+    def in_target_units(self, params: Params) -> tuple[TaskSpec, Params]:
+        output = {name: self.spec.target_scale * x for name, x in params["head"]["output"].items()}
+        output["bias"] += self.spec.target_mean
+        plain = replace(self.spec, target_mean=0.0, target_scale=1.0)
+        return plain, params | {"head": params["head"] | {"output": output}}

@@ -1,0 +1,68 @@
+"""Finding the devices, and settling the hardware settings for them."""
+
+import logging
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+
+from rtd_jax.config.recipes import with_profile
+from rtd_jax.config.settings import RunConfig
+from rtd_jax.errors import UserError
+from rtd_jax.training import hosts
+
+log = logging.getLogger(__name__)
+
+AnyRunConfig = TypeVar("AnyRunConfig", bound=RunConfig)
+
+_INSTALL = {
+    "gpu": 'pip install "jax[cuda13]" (or "jax[cuda12]", for a V100 or a driver before 580).',
+    "tpu": 'pip install "jax[tpu]"',
+}
+
+
+def find_platform(wanted: str | None) -> Any:
+    """Joins the hosts and gives the platform. It refuses one other than `wanted`."""
+    if wanted == "cpu" and not _platforms_are_set():
+        jax.config.update("jax_platforms", "cpu")  # this has no effect once JAX has started
+    hosts.connect()
+    try:
+        found = jax.default_backend()
+    except RuntimeError as error:
+        raise UserError(f"JAX could not start its devices: {error}") from None
+    if wanted in (None, found):
+        if found == "cpu" and wanted is None and _has_hidden_gpu():
+            log.warning(f"This machine has a GPU that JAX cannot use. Try: {_INSTALL['gpu']}")
+        return found
+    remedy = (
+        f"Install its JAX build with: {_INSTALL[wanted]}"
+        if wanted in _INSTALL
+        else "Start Python with JAX_PLATFORMS=cpu"
+    )
+    raise UserError(
+        f"The config is for a {str(wanted).upper()}, but JAX found only the {found.upper()}. "
+        f"{remedy}  To run on the {found.upper()}, use --config RECIPE:{found}."
+    )
+
+
+def _platforms_are_set() -> bool:
+    return bool(jax.config.values["jax_platforms"])
+
+
+def _has_hidden_gpu() -> bool:
+    return Path("/dev/nvidia0").exists() and not _platforms_are_set()
+
+
+def with_hardware(config: AnyRunConfig, **sizes: int) -> AnyRunConfig:
+    """Fills in the hardware settings that the user left open, for a length, width and layers."""
+    platform = find_platform(config.hardware.platform)
+    hardware = with_profile(config.hardware, platform, **sizes, memory=device_memory())
+    return replace(config, hardware=hardware)
+
+
+def device_memory() -> int:
+    """Bytes, rounded down to a power of two, so that hosts with like devices agree."""
+    stats = jax.local_devices()[0].memory_stats() or {}
+    return 2 ** int(math.log2(stats.get("bytes_limit", 2**33)))

@@ -1,1 +1,0 @@
-"""What each command does: these modules wire up the layers below them."""
