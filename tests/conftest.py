@@ -32,6 +32,14 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that needs a trained run is slow, whatever else it does."""
+    for item in items:
+        if {"smoke_run", "light_run"} & set(item.fixturenames):
+            item.add_marker("slow")
+
+
 @pytest.fixture
 def bucket(tmp_path, monkeypatch):
     """The URL of an empty bucket in the stand-in object store, with an empty local cache."""
@@ -61,6 +69,18 @@ def smoke_run(tmp_path_factory, text_file):
 
     workdir = tmp_path_factory.mktemp("smoke") / "run"
     rtd_jax.pretrain("smoke", data=text_file, workdir=workdir)
+    return workdir
+
+
+@pytest.fixture(scope="session")
+def light_run(tmp_path_factory, text_file):
+    """The same with the settings `runs.LIGHT`."""
+    from runs import LIGHT, pretrain_arguments
+
+    from rtd_jax.cli import main
+
+    workdir = tmp_path_factory.mktemp("light") / "run"
+    assert main(pretrain_arguments(text_file, workdir, **LIGHT)) == 0
     return workdir
 
 

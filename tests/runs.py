@@ -18,6 +18,8 @@ from rtd_jax.storage.folder import Folder
 PATIENCE = 240  # seconds; only a hang takes this long
 TESTS = Path(__file__).parent
 RTD = ["-c", "import sys, object_store; from rtd_jax.cli import main; sys.exit(main())"]
+# For tests of the loop and its processes: this compiles in a third of the time that RTD takes.
+LIGHT = {"objective_name": "mlm", "model_dropout": 0}
 
 
 def pretrain_arguments(data, workdir, **settings):

@@ -1,5 +1,7 @@
 """Small objectives, batches and steps for the tests of the method and of training."""
 
+from functools import partial
+
 import jax
 import numpy as np
 
@@ -72,16 +74,27 @@ def bare_state(params):
     return TrainState(zero, np.array([1, 2], np.uint32), params, (), zero, zero)
 
 
-def differentiate(objective, params, batch, train=True):
-    """The outcome of one pass over the whole batch, and the gradient of its loss."""
+def state_of(trainer):
+    """A state with large weights. It is much quicker to make than a fresh one."""
+    zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), trainer.shapes)
+    return trainer.layout.place(zeros._replace(params=large_params(trainer.objective)))
 
-    def loss(params, batch):
-        keys = row_keys(jax.random.key(0), np.arange(len(batch.tokens)))
-        outcome = objective(params, batch, keys, objective.count(batch, keys), 0 if train else None)
-        return outcome.loss, outcome
 
-    gradients, outcome = jax.jit(jax.grad(loss, has_aux=True))(params, batch)
-    return jax.device_get((outcome, gradients))
+def _one_pass(objective, params, batch, step):
+    keys = row_keys(jax.random.key(0), np.arange(len(batch.tokens)))
+    output = objective(params, batch, keys, objective.count(batch, keys), step)
+    return output.loss, output
+
+
+def forward(objective, params, batch, step=None):
+    """The output of one pass over the whole batch. With a step, dropout is on."""
+    return jax.device_get(jax.jit(partial(_one_pass, objective))(params, batch, step)[1])
+
+
+def differentiate(objective, params, batch, train=True, **compiler_options):
+    """That output, and the gradient of its loss."""
+    gradient = jax.grad(partial(_one_pass, objective, step=0 if train else None), has_aux=True)
+    return jax.device_get(jax.jit(gradient, compiler_options=compiler_options)(params, batch)[::-1])
 
 
 def assert_close(tree, other, tolerance):

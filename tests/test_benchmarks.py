@@ -17,11 +17,15 @@ from rtd_jax.runs import benchmark
 from rtd_jax.training import flops
 from rtd_jax.training.trainer import OutOfMemory
 
+pytestmark = pytest.mark.slow
+
 BENCHMARKS = TESTS.parent / "benchmarks"
 
 
 def test_the_benchmarks_figures_agree_with_each_other(rtd):
-    result = json.loads(rtd("benchmark", "--config", "smoke:cpu", "--steps", 3, "--json")[1])
+    result = json.loads(
+        rtd("benchmark", "--config=smoke:cpu", "--set=objective.name=mlm", "--steps=3", "--json")[1]
+    )
     assert result["tokens_per_second"] * result["step_seconds"] == pytest.approx(8 * 32)
     assert result["recipe_hours"] * 3600 == pytest.approx(20 * result["step_seconds"])
     assert 0 < result["model_flops_per_second"] < result["matmul_flops_per_second"]

@@ -1,3 +1,5 @@
+import ast
+import inspect
 import io
 import json
 import math
@@ -133,6 +135,7 @@ def test_a_terminal_gets_a_bar_with_the_time_left(monkeypatch):
     assert "42/100" in screen.getvalue() and " left" in screen.getvalue()
 
 
+@pytest.mark.slow
 def test_the_demo_trains_on_the_standard_librarys_prose(tmp_path, monkeypatch):
     prose = paragraphs()
     assert 500_000 < sum(map(len, prose)) < 3_000_000 and len(set(prose)) == len(prose)
@@ -144,5 +147,9 @@ def test_the_demo_trains_on_the_standard_librarys_prose(tmp_path, monkeypatch):
         assert shown in screen.file.getvalue()
 
 
-def test_every_public_name_exists_and_has_a_docstring():
+def test_every_public_name_has_a_docstring_and_is_imported_for_editors():
+    nodes = ast.walk(ast.parse(inspect.getsource(rtd_jax)))
+    imports = [x for x in nodes if isinstance(x, ast.ImportFrom) and x.module != "typing"]
+    seen = {alias.asname: node.module for node in imports for alias in node.names}
+    assert seen == {name: getattr(rtd_jax, name).__module__ for name in rtd_jax.__all__}
     assert all(getattr(rtd_jax, name).__doc__ for name in rtd_jax.__all__)

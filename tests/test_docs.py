@@ -58,6 +58,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
+@pytest.mark.slow
 def test_the_loop_of_ones_own_runs():
     guide = section(ROOT / "docs/models.md", "## Write your own training loop")
     [example], names = blocks(guide, "python"), {}

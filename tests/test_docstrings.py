@@ -8,6 +8,8 @@ import pytest
 
 import rtd_jax
 
+pytestmark = pytest.mark.slow
+
 PACKAGE = Path(rtd_jax.__file__).parent
 MODULES = sorted(
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)

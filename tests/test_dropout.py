@@ -62,6 +62,7 @@ def test_neighbours_along_any_axis_are_independent(rate):
 
 
 @pytest.mark.parametrize("changes", [{}, MODERN])
+@pytest.mark.slow
 def test_every_place_in_a_step_has_a_source_of_its_own(changes, monkeypatch):
     seeds, draw = [], Dropout.__call__
 

@@ -18,11 +18,15 @@ from rtd_jax.models.stored import TrainedNetwork
 from rtd_jax.objectives import pair
 
 
-@pytest.mark.parametrize("embedding_width", [24, 32])
-def test_both_losses_and_every_gradient_match(embedding_width):
+@pytest.mark.parametrize(("embedding_width", "optimisation"), [(24, 0), (32, 3)])
+@pytest.mark.slow
+def test_both_losses_and_every_gradient_match(embedding_width, optimisation):
+    """Level 3 is XLA's own, at which users train. The other tests compile at level 0."""
     objective = make_objective({"model.layers": 2, "model.embedding_width": embedding_width})
     params, batch = large_params(objective), make_batch([[30], [11], [22], [4]], length=32)
-    (loss, sums, steps), gradients = differentiate(objective, params, batch, train=False)
+    (loss, sums, steps), gradients = differentiate(
+        objective, params, batch, train=False, xla_backend_optimization_level=optimisation
+    )
 
     def tensors(tree, name):
         spec = getattr(objective.model.spec, name)

@@ -10,10 +10,12 @@ from small_steps import (
     VOCABULARY,
     assert_close,
     differentiate,
+    forward,
     large_params,
     make_batch,
     make_objective,
     recipe,
+    state_of,
     uneven_batch,
 )
 
@@ -25,16 +27,10 @@ from rtd_jax.runs.pretrain import make_trainer
 from rtd_jax.training.optimizer import direction
 from rtd_jax.training.step import row_keys
 
+pytestmark = pytest.mark.slow
+
 GDES = {"generator.embeddings": "gdes"}
 ELECTRIC = {"objective.name": "electric"}
-
-
-def forward(objective, params, batch, step=None):
-    def run(params, batch, step):
-        keys = row_keys(jax.random.key(0), np.arange(len(batch.tokens)))
-        return objective(params, batch, keys, objective.count(batch, keys), step)
-
-    return jax.device_get(jax.jit(run)(params, batch, step))
 
 
 def log_probabilities(guesses):
@@ -68,8 +64,8 @@ def test_under_gdes_the_discriminators_loss_has_no_gradient_on_the_generator():
 
 def test_under_gdes_the_residuals_start_at_zero_and_the_cut_out_model_is_the_trained_one():
     objective, batch = make_objective(GDES), uneven_batch(4)
-    fresh = jax.jit(objective.init)(jax.random.key(0))
-    assert not any(fresh["embeddings"][name].any() for name in ("tokens", "positions", "types"))
+    fresh = jax.jit(lambda key: objective.init(key)["embeddings"])(jax.random.key(0))
+    assert not any(fresh[name].any() for name in ("tokens", "positions", "types"))
 
     params, pair = large_params(objective), objective.model.spec
     detection = forward(objective, params, batch).intermediates.detection
@@ -135,7 +131,7 @@ def test_a_uniform_generator_has_no_weights_and_samples_every_token_alike():
 def test_a_frozen_generator_stays_bit_identical_and_has_no_optimizer_state_or_dropout():
     objective = make_objective({"generator.kind": "frozen", "model.dropout": 0.5})
     trainer, batch = make_trainer(objective), uneven_batch(8)
-    state = trainer.init(0)
+    state = state_of(trainer)
     before = trainer.layout.to_host(state.params)
     after = trainer.layout.to_host(trainer.step(state, batch)[0])
     jax.tree.map(np.testing.assert_array_equal, before["generator"], after.params["generator"])

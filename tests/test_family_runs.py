@@ -9,13 +9,15 @@ import pytest
 import torch
 import transformers
 from flax.traverse_util import flatten_dict, unflatten_dict
-from runs import assert_identical, metrics, pretrain_arguments, saved_state
+from runs import LIGHT, assert_identical, metrics, pretrain_arguments, saved_state
 from small_steps import assert_close, recipe
 
 import rtd_jax
 from rtd_jax.errors import UserError
 from rtd_jax.inference.loading import load_model
 from rtd_jax.objectives.catalog import objective_class
+
+pytestmark = pytest.mark.slow
 
 TEXT = "The function returns a new list."
 
@@ -70,7 +72,7 @@ def test_electric_scores_a_text_by_the_negated_sum_of_its_energies(pretrain, tmp
 
 
 def test_a_run_extended_in_its_stable_phase_is_the_run_that_was_planned_longer(pretrain):
-    settings = {"optimizer_schedule": "wsd", "optimizer_decay_share": 0.5}
+    settings = LIGHT | {"optimizer_schedule": "wsd", "optimizer_decay_share": 0.5}
     planned, _ = pretrain("planned", **settings, train_steps=30)
     rates = [line["learning_rate"] for line in metrics(planned) if line["split"] == "train"]
     assert rates == pytest.approx(3e-3 * np.array([1, 1, 1, 11 / 15, 6 / 15, 1 / 15]))
@@ -80,11 +82,13 @@ def test_a_run_extended_in_its_stable_phase_is_the_run_that_was_planned_longer(p
     assert_identical(saved_state(extended), saved_state(planned))
 
 
-def test_several_steps_in_a_call_change_no_result(pretrain, smoke_run):
+def test_several_steps_in_a_call_change_no_result(pretrain, light_run):
     """The profile's window falls inside two calls, whose steps then go one at a time."""
-    run, _ = pretrain("several", hardware_steps_per_call=5, profile_start_step=8, profile_steps=3)
-    assert_close(saved_state(run), saved_state(smoke_run), 1e-5)
-    for line, expected in zip(metrics(run), metrics(smoke_run), strict=True):
+    run, _ = pretrain(
+        "several", **LIGHT, hardware_steps_per_call=5, profile_start_step=8, profile_steps=3
+    )
+    assert_close(saved_state(run), saved_state(light_run), 1e-5)
+    for line, expected in zip(metrics(run), metrics(light_run), strict=True):
         assert line == pytest.approx(expected, abs=1e-3)
 
 

@@ -24,6 +24,8 @@ from rtd_jax.models.network import Network
 from rtd_jax.models.stored import TrainedNetwork
 from rtd_jax.runs.finetune import finetune
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"train.epochs": 20, "train.batch_size": 8, "train.dropout": 0}
 QUICK |= {"optimizer.learning_rate": 0.01, "checkpoint.every_steps": 30}
 FILLERS = [" ".join(words) for words in itertools.product(["the", "film", "plot", "was"], repeat=2)]

@@ -4,6 +4,7 @@ import signal
 
 import pytest
 from runs import (
+    LIGHT,
     PATIENCE,
     RTD,
     finish,
@@ -18,11 +19,13 @@ from runs import (
 from rtd_jax import UserError
 from rtd_jax.training import hosts
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_signal_to_one_host_stops_both_and_the_same_command_resumes(tmp_path, text_file):
     workdir = tmp_path / "run"
     settings = {"train_steps": 10**6, "checkpoint_every_steps": 10**6}
-    command = RTD + pretrain_arguments(text_file, workdir, **settings)
+    command = RTD + pretrain_arguments(text_file, workdir, **LIGHT, **settings)
 
     with two_hosts(command, tmp_path) as processes:
         wait_until(lambda: logged_step(workdir) > 0, *processes)

@@ -18,6 +18,8 @@ from rtd_jax.inference.loading import load_model
 from rtd_jax.objectives.networks import RTD
 from rtd_jax.objectives.rtd import ReplacedTokenDetection
 
+pytestmark = pytest.mark.slow
+
 ROW = np.array([[0, 7, 8, 4, 7, 10, 2]])
 
 

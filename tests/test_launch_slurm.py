@@ -7,6 +7,8 @@ import subprocess
 import pytest
 from launching import AWKWARD, LAUNCH, Trainer, path_with, python_program, wait_until
 
+pytestmark = pytest.mark.slow
+
 TRAINING = ["pretrain", "--workdir", "runs/one"]
 
 

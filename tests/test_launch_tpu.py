@@ -22,6 +22,8 @@ from stand_in_gcloud import Cloud, parse
 from rtd_jax.checkpoints.saving import Checkpoints
 from rtd_jax.storage.folder import Folder
 
+pytestmark = pytest.mark.slow
+
 HOSTS = ("worker-0", "worker-1")
 TRAINING = ["pretrain", "--workdir", "standin://bucket/run"]
 SPOT = ["--type", "v5litepod-16", "--spot"]
@@ -278,6 +280,7 @@ def test_two_real_workers_resume_on_a_new_vm_after_a_preemption(launch, cloud, t
     arguments = ["pretrain", "--config=smoke", f"--data={text_file}", f"--workdir={workdir}"]
     # The one evaluation is compiled before the last save, which leaves ample time to preempt.
     arguments += ["--set=checkpoint.every_steps=5", "--set=evaluation.every_steps=20"]
+    arguments += ["--set=objective.name=mlm", "--set=model.dropout=0"]  # which compile sooner
     flags = [*SPOT, "--mounted-workdir", f"--env=RTD_VENV={tmp_path}/real", "--poll=1", "--delete"]
 
     run = launch("run", *flags, training=arguments)

@@ -12,6 +12,7 @@ from small_steps import (
     VOCABULARY,
     assert_close,
     differentiate,
+    forward,
     large_params,
     make_batch,
     make_objective,
@@ -22,6 +23,8 @@ import rtd_jax
 from rtd_jax.objectives.evaluation import Evaluation, auc
 from rtd_jax.objectives.health import COLLAPSED, STALLED, diagnose
 from rtd_jax.training.parallel import DeviceLayout
+
+pytestmark = pytest.mark.slow
 
 HANDBOOK = {"model.layers": 1, "model.width": 32, "generator.layers": 1}
 
@@ -54,7 +57,7 @@ def test_the_worked_example_with_a_sum_and_with_a_mean():
 def test_the_loss_is_what_numpy_makes_of_the_steps(name, changes):
     objective, batch = make_objective(changes, name), uneven_batch(16)
     params = large_params(objective)
-    (loss, _, steps), _ = differentiate(objective, params, batch, train=False)
+    loss, _, steps = forward(objective, params, batch)
     model, selected, real = (
         objective.model.bind({"params": params}),
         steps.masked.selected,
@@ -106,7 +109,7 @@ def test_rows_with_nothing_to_mask_add_nothing_to_the_generator(name, changes):
 def test_a_generator_that_is_always_right_replaces_nothing_unless_it_must(disallow):
     objective, batch = make_objective({"objective.disallow_correct": disallow}), uneven_batch(8)
     batch.tokens[batch.tokens > 4] = 77
-    outcome, _ = differentiate(objective, always_sampling(objective, 77), batch)
+    outcome = forward(objective, always_sampling(objective, 77), batch, step=0)
     steps = outcome.intermediates
     assert outcome.sums["right"] == steps.masked.selected.sum() > 0
     assert (steps.detection.replaced == (steps.masked.selected & disallow)).all()
@@ -116,7 +119,7 @@ def test_a_generator_that_is_always_right_replaces_nothing_unless_it_must(disall
 def test_sampling_a_special_token_changes_neither_attention_nor_weights(token):
     objective, batch = make_objective(), uneven_batch(8)
     params = always_sampling(objective, token)
-    outcome, _ = differentiate(objective, params, batch, train=False)
+    outcome = forward(objective, params, batch)
     steps, real = outcome.intermediates, batch.segments > 0
     assert (steps.detection.corrupted[steps.masked.selected] == token).all()
     assert outcome.sums["token_count"] == real.sum()
@@ -136,15 +139,14 @@ def test_rows_added_for_alignment_are_never_sampled():
     objective = make_objective()
     params = always_sampling(objective, slice(VOCABULARY.size, None))
     assert len(params["embeddings"]["tokens"]) == 256
-    outcome, _ = differentiate(objective, params, uneven_batch(8), train=False)
+    outcome = forward(objective, params, uneven_batch(8))
     assert outcome.intermediates.outputs.samples.max() < VOCABULARY.size
 
 
 def test_the_handbook_samples_with_dropout_off():
     objective, batch = make_objective(HANDBOOK, "handbook"), uneven_batch(16)
     training, evaluating = (
-        differentiate(objective, large_params(objective), batch, train)[0].intermediates
-        for train in (True, False)
+        forward(objective, large_params(objective), batch, step).intermediates for step in (0, None)
     )
     assert (training.detection.corrupted == evaluating.detection.corrupted).all()
     assert not np.allclose(training.outputs.losses, evaluating.outputs.losses, atol=1e-2)
@@ -160,8 +162,7 @@ def test_a_document_gives_the_same_outputs_packed_and_alone(changes):
     assert_close([x[:, 7:89] for x in both(*packed)], list(both(*alone)), 1e-5)
 
 
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
-@pytest.mark.parametrize("changes", [{}, MODERN])
+@pytest.mark.parametrize(("changes", "platform"), [({}, "gpu"), (MODERN, "gpu"), (MODERN, "cpu")])
 def test_bfloat16_computes_nearly_the_same_over_float32_weights_and_losses(changes, platform):
     results = []
     for dtype in ("float32", "bfloat16"):

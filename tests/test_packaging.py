@@ -3,7 +3,10 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
 from runs import TESTS, pretrain_arguments, saved_steps
+
+pytestmark = pytest.mark.slow
 
 FROM_THE_WHEEL = """import sys, rtd_jax.cli, rtd_jax.config.recipes
 assert str(rtd_jax.config.recipes._CONFIGS).startswith(sys.argv[1])

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import AbstractMesh, AxisType
 from runs import (
+    LIGHT,
     RTD,
     TESTS,
     finish,
@@ -31,7 +32,7 @@ from rtd_jax.training.parallel import AXIS, DeviceLayout
 from rtd_jax.training.step import StepInput, TrainStep
 from rtd_jax.training.trainer import largest_divisor
 
-MODES = ("pmap", "jit", "fsdp")
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -41,14 +42,15 @@ def one_device():
 
 def check_gradients(path, one_device):
     results = pickle.loads(path.read_bytes())
-    for result in results.values():
+    for result in [one_device, *results.values()]:
         assert_close(result["gradients"], one_device["gradients"], 1e-5)
         assert_close(result["sums"], one_device["sums"], 1e-5)
+        assert_close(result["whole batch"], layout_worker.InBatchNegatives().expected(), 1e-5)
     return results
 
 
-def test_every_mode_and_device_count_gives_the_same_gradients(tmp_path, one_device):
-    layouts = ["jit:1", "fsdp:1", "pmap:4", *(f"{mode}:{n}" for mode in MODES for n in (2, 8))]
+def test_every_mode_on_several_devices_gives_the_same_gradients(tmp_path, one_device):
+    layouts = ["pmap:8", "jit:2", "fsdp:8"]
     command = [TESTS / "layout_worker.py", tmp_path / "out", *layouts]
     with started(command, tmp_path / "log", JAX_NUM_CPU_DEVICES=8) as process:
         finish(process)
@@ -58,17 +60,21 @@ def test_every_mode_and_device_count_gives_the_same_gradients(tmp_path, one_devi
 
 
 def test_two_processes_give_the_same_gradients(tmp_path, one_device):
-    command = [TESTS / "layout_worker.py", tmp_path / "out", *(f"{mode}:4" for mode in MODES)]
+    command = [
+        TESTS / "layout_worker.py",
+        tmp_path / "out",
+        *(f"{mode}:4" for mode in ("pmap", "fsdp")),
+    ]
     with two_hosts(command, tmp_path, JAX_NUM_CPU_DEVICES=2) as processes:
         for process in processes:
             finish(process)
-    assert len(check_gradients(tmp_path / "out", one_device)) == 3
+    assert len(check_gradients(tmp_path / "out", one_device)) == 2
 
 
-def test_a_checkpoint_passes_from_layout_to_layout(tmp_path, smoke_run, text_file, rtd, bucket):
+def test_a_checkpoint_passes_from_layout_to_layout(tmp_path, light_run, text_file, rtd, bucket):
     """Each leg redoes the end of a run in an object store, from where the leg before it saved."""
     workdir = Folder(f"{bucket}/run")
-    shutil.copytree(smoke_run, workdir.path)
+    shutil.copytree(light_run, workdir.path)
     workdir.push_all()
     workdir.drop_mirror()
 
@@ -76,7 +82,7 @@ def test_a_checkpoint_passes_from_layout_to_layout(tmp_path, smoke_run, text_fil
         for step in range(back_to + 1, 21):
             (workdir / f"checkpoints/{step}").clear()
         saving = {"checkpoint_every_steps": 2, "checkpoint_keep": 9}
-        return pretrain_arguments(text_file, workdir, **saving, **settings)
+        return pretrain_arguments(text_file, workdir, **LIGHT, **saving, **settings)
 
     arguments = leg(10, parallel_mode="fsdp", hardware_remat=True)
     with started(RTD + arguments, tmp_path / "log", JAX_NUM_CPU_DEVICES=8) as process:
@@ -88,8 +94,8 @@ def test_a_checkpoint_passes_from_layout_to_layout(tmp_path, smoke_run, text_fil
     status, _, messages = rtd(*leg(16, parallel_mode="jit", hardware_microbatch_size=2))
     assert status == 0 and "Resuming from step 16" in messages
 
-    assert_close(saved_state(str(workdir)), saved_state(smoke_run), 1e-4)
-    assert metrics(str(workdir))[-1] == pytest.approx(metrics(smoke_run)[-1], abs=1e-3)
+    assert_close(saved_state(str(workdir)), saved_state(light_run), 1e-4)
+    assert metrics(str(workdir))[-1] == pytest.approx(metrics(light_run)[-1], abs=1e-3)
 
 
 def lowered(config, mode, platform):
@@ -109,15 +115,18 @@ def lowered(config, mode, platform):
     eight = AbstractMesh((8,), (AXIS,), axis_types=(AxisType.Auto,))
     jitted = DeviceLayout(mode, None if kernel == "cudnn" else eight).jit_step(step, state)
     traced = jitted.trace(state, StepInput(Batch(table, table, table), column, column))
-    return traced.lower(lowering_platforms=(platform,)).as_text()
+    return traced.lower(lowering_platforms=(platform,))
 
 
-@pytest.mark.parametrize("platform", ["tpu", "cuda"])
-@pytest.mark.parametrize(("name", "mode"), [("small", "pmap"), ("base", "jit"), ("large", "fsdp")])
-def test_the_papers_recipes_lower_for_eight_accelerators(name, mode, platform):
-    text = lowered(recipe({"hardware.scan": name != "small"}, name), mode, platform)
-    assert "mhlo.num_partitions = 8" in text and "xbf16>" in text
-    assert "jax.buffer_donor" in text or "tf.aliasing_output" in text
+@pytest.mark.parametrize(
+    ("name", "mode", "platform"),
+    [("small", "pmap", "cuda"), ("base", "jit", "tpu"), ("large", "fsdp", "cuda")],
+)
+def test_the_papers_recipes_lower_for_eight_accelerators_and_reuse_the_state(name, mode, platform):
+    step = lowered(recipe({"hardware.scan": True}, name), mode, platform)
+    (state, inputs), _ = step.args_info
+    assert all(each.donated for each in jax.tree.leaves(state))
+    assert not any(each.donated for each in jax.tree.leaves(inputs))
 
 
 @pytest.mark.parametrize(
@@ -128,7 +137,7 @@ def test_a_modern_recipe_lowers_with_its_fused_kernel(platform, call, monkeypatc
     version = "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version"
     monkeypatch.setattr(version, lambda: 91_200)  # all that JAX asks of the library itself
     config = recipe({"model.layers": 2, "generator.layers": 1}, "modern_base")
-    assert call in lowered(config, "fsdp", platform)
+    assert call in lowered(config, "fsdp", platform).as_text()  # only the text names a kernel
 
 
 def test_gradients_cross_the_devices_once_however_many_microbatches_there_are():

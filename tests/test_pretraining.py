@@ -1,19 +1,20 @@
 """Pre-training as a user runs it."""
 
 import json
-import logging
 import shutil
 
-import jax
 import pytest
-from runs import assert_identical, metrics, pretrain_arguments, saved_state, saved_steps
+from runs import LIGHT, assert_identical, metrics, pretrain_arguments, saved_state, saved_steps
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from word_corpus import make_corpus
 
 import rtd_jax
 from rtd_jax.checkpoints import events
+from rtd_jax.objectives.mlm import MaskedLanguageModelling
 from rtd_jax.storage import lock
 from rtd_jax.storage.folder import Folder
+
+pytestmark = pytest.mark.slow
 
 FIGURES = {
     *("step", "loss", "generator_loss", "discriminator_loss", "constant_guess_loss"),
@@ -68,17 +69,20 @@ def test_evaluate_gives_the_runs_own_figures_and_takes_text_too(run, text_file, 
 
 
 @pytest.mark.parametrize("mode", ["pmap", "fsdp"])
-def test_a_run_compiles_its_step_once_fresh_or_resumed(tmp_path, text_file, mode, caplog):
-    config = rtd_jax.get_config("smoke")
-    config.parallel.mode = mode
+def test_a_run_traces_its_step_and_its_evaluation_once_fresh_or_resumed(
+    tmp_path, text_file, mode, rtd, monkeypatch
+):
+    traces, objective = [], MaskedLanguageModelling.__call__
+
+    def noting(self, params, batch, keys, counts, step):
+        traces.append("evaluation" if step is None else "step")
+        return objective(self, params, batch, keys, counts, step)
+
+    monkeypatch.setattr(MaskedLanguageModelling, "__call__", noting)
     for _ in ("fresh", "resumed"):
-        caplog.clear()
-        with jax.log_compiles(), caplog.at_level(logging.WARNING, "jax"):
-            rtd_jax.pretrain(config, data=text_file, workdir=tmp_path)
-        compiled = [line for line in caplog.messages if line.startswith("Compiling")]
-        assert sum("uint32[2]" in line for line in compiled) == 1  # only the step takes the key
-        assert sum("_both_passes" in line for line in compiled) == 1
+        assert rtd(*pretrain_arguments(text_file, tmp_path, parallel_mode=mode, **LIGHT))[0] == 0
         shutil.rmtree(tmp_path / "checkpoints/20")
+    assert traces == ["step", "evaluation"] * 2
 
 
 def test_more_steps_extend_a_run_and_say_what_becomes_of_the_schedule(run, text_file, rtd):
@@ -141,7 +145,7 @@ def test_data_and_a_model_with_different_tokenizers_are_refused_naming_both(
 def test_a_corpus_smaller_than_a_batch_trains_with_a_large_foreign_vocabulary(tmp_path, rtd):
     """Its special tokens are <s> = 0, <pad> = 1, </s> = 2 and <mask> = 4."""
     make_corpus(tmp_path, [[119_546, 65_536, 32_768] * 15], size=119_547)
-    arguments = pretrain_arguments(tmp_path / "corpus", tmp_path / "run", train_steps=10)
+    arguments = pretrain_arguments(tmp_path / "corpus", tmp_path / "run", train_steps=10, **LIGHT)
     status, output, messages = rtd(*arguments, "--json")
     assert status == 0 and "40.00 passes" in messages and "No document was held out" in messages
     assert json.loads(output)["generator_loss"] < 11.69  # the uniform guess
@@ -214,7 +218,9 @@ def test_milestones_are_saved_and_outlast_the_setting(run, text_file, rtd):
 
 def test_a_run_with_no_checkpoint_starts_afresh_with_other_settings(run, text_file, rtd):
     shutil.rmtree(run / "checkpoints")
-    status, _, messages = rtd(*pretrain_arguments(text_file, run, optimizer_warmup_steps=1000))
+    status, _, messages = rtd(
+        *pretrain_arguments(text_file, run, optimizer_warmup_steps=1000, **LIGHT)
+    )
     assert status == 0 and "Prepared" not in messages
     assert "The warm-up has 1,000 steps and the whole run 20" in messages
 

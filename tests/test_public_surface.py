@@ -15,7 +15,7 @@ from rtd_jax.cli.arguments import parser
 from rtd_jax.config.parsing import _kinds, _without_none
 from rtd_jax.config.recipes import recipe_names
 from rtd_jax.config.settings import FinetuneConfig, PretrainConfig
-from rtd_jax.models.catalog import ARCHITECTURES
+from rtd_jax.models.catalog import architectures
 from rtd_jax.objectives.catalog import OBJECTIVES
 from rtd_jax.storage.folder import Folder
 from rtd_jax.tasks.catalog import TASKS
@@ -52,7 +52,7 @@ def commands():
 def settings(schema):
     kinds = {key: _without_none(kind) for key, kind in _kinds(schema)}
     choices = {key: get_args(kind) for key, kind in kinds.items() if get_origin(kind) is Literal}
-    choices |= {"model.architecture": ARCHITECTURES, "objective.name": OBJECTIVES}
+    choices |= {"model.architecture": architectures(), "objective.name": OBJECTIVES}
     return ["|".join([key, *choices.get(key, ())]) for key in kinds]
 
 

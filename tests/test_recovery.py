@@ -10,6 +10,7 @@ import time
 
 import pytest
 from runs import (
+    LIGHT,
     RTD,
     assert_identical,
     finish,
@@ -26,6 +27,8 @@ import rtd_jax
 from rtd_jax.data.corpus import Corpus
 from rtd_jax.data.packing import Rows
 from rtd_jax.storage.folder import Folder
+
+pytestmark = pytest.mark.slow
 
 KILLS = int(os.environ.get("RTD_TEST_KILLS", "3"))
 SAVE_EVERY = 25
@@ -89,7 +92,7 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_identical(tmp_path, text_
 def test_a_workdir_in_use_is_refused_and_ctrl_c_saves(tmp_path, text_file, rtd):
     workdir = tmp_path / "run"
     arguments = pretrain_arguments(
-        text_file, workdir, train_steps=10**6, checkpoint_every_steps=10**6
+        text_file, workdir, train_steps=10**6, checkpoint_every_steps=10**6, **LIGHT
     )
     with started(RTD + arguments, tmp_path / "log") as process:
         wait_until(lambda: logged_step(workdir) > 0, process)

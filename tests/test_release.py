@@ -6,6 +6,8 @@ import runpy
 import pytest
 from runs import TESTS
 
+pytestmark = pytest.mark.slow
+
 RELEASE = TESTS / "fixtures/release-09ba105"
 PROGRAM = runpy.run_path(str(RELEASE / "program.py"))
 EXPECTED = json.loads((RELEASE / "expected.json").read_text())

@@ -31,6 +31,7 @@ def attention(kernel, embedded):
 
 
 @pytest.mark.parametrize("distance", [8, 20, 40])
+@pytest.mark.slow
 def test_a_fresh_repeat_head_prefers_a_repeat_to_the_token_itself_and_to_the_rest(distance):
     kernel = fresh(config_with())["discriminator"]["encoder"]["block_0"]["attention"]["qkv"]
     embedded = np.random.default_rng(0).normal(size=(200, LENGTH, 128))
@@ -40,6 +41,7 @@ def test_a_fresh_repeat_head_prefers_a_repeat_to_the_token_itself_and_to_the_res
     assert ordinary.max() < 2 / LENGTH
 
 
+@pytest.mark.slow
 def test_only_the_queries_and_keys_of_those_heads_in_the_discriminators_first_layer_differ():
     given, plain = fresh(config_with()), fresh(config_with(repeat_heads=0))
     differs = jax.tree.map(np.not_equal, given, plain)

@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import optax
 import pytest
 import torch
 from flax.traverse_util import flatten_dict
@@ -10,6 +11,7 @@ from small_steps import (
     large_params,
     make_feed,
     make_objective,
+    state_of,
     uneven_batch,
 )
 
@@ -19,6 +21,8 @@ from rtd_jax.training.optimizer import direction, learning_rate
 from rtd_jax.training.parallel import DeviceLayout
 from rtd_jax.training.step import TrainStep
 from rtd_jax.training.trainer import Trainer
+
+pytestmark = pytest.mark.slow
 
 
 def gradients(changes, microbatches=1):
@@ -34,15 +38,14 @@ def make_trainer(changes=None, name="adamw", **options):
     )
 
 
-@pytest.mark.parametrize("reduction", ["mean", "sum"])
-def test_four_microbatches_with_uneven_padding_give_the_gradient_of_one_batch(reduction):
-    changes = {"objective.reduction": reduction}
+@pytest.mark.parametrize("changes", [{}, {"objective.name": "mlm", "objective.reduction": "sum"}])
+def test_four_microbatches_with_uneven_padding_give_the_gradient_of_one_batch(changes):
     assert_close(gradients(changes, microbatches=4), gradients(changes), 1e-5)
 
 
 @pytest.mark.parametrize("architecture", [{}, MODERN])
 def test_remat_and_scan_change_no_result_even_with_dropout(architecture):
-    changes = architecture | {"model.layers": 4, "generator.layers": 1}
+    changes = architecture | {"objective.name": "mlm", "model.layers": 4}
     tuned = changes | {"hardware.remat": True, "hardware.scan": True}
     assert_close(gradients(tuned), gradients(changes), 1e-5)
 
@@ -53,7 +56,7 @@ def test_remat_and_scan_change_no_result_even_with_dropout(architecture):
 )
 def test_one_update_moves_every_parameter_and_the_output_layer_stays_the_table(name, changes):
     trainer = make_trainer(changes, name)
-    state = trainer.init(0)
+    state = state_of(trainer)
     before = trainer.layout.to_host(state.params)
     after = trainer.layout.to_host(trainer.step(state, uneven_batch(8))[0].params)
     moved = flatten_dict(jax.tree.map(lambda a, b: (a != b).any(), before, after))
@@ -67,8 +70,8 @@ def test_one_update_moves_every_parameter_and_the_output_layer_stays_the_table(n
 
 
 def test_an_update_that_is_not_finite_is_skipped_and_counted():
-    trainer, batch = make_trainer(), uneven_batch(8)
-    state, _ = trainer.step(trainer.init(0), batch)
+    trainer, batch = make_trainer({}, "paper_adam"), uneven_batch(8)
+    state, _ = trainer.step(state_of(trainer), batch)
     before = trainer.layout.to_host(state)
     poisoned = batch._replace(tokens=np.where(batch.tokens > 4, 9999, batch.tokens))
     for count in (1, 2):
@@ -150,3 +153,23 @@ def test_adamw_and_muon_are_pytorchs(name):
     assert_close(
         follow(OptimizerConfig(name=name), steps), theirs, 1e-5 if name == "adamw" else 1e-3
     )
+
+
+@pytest.mark.parametrize("shape", [(8, 24), (24, 8)])
+def test_muon_is_optaxs_over_several_steps(shape):
+    """optax corrects its momentum's bias, which ends once its count of steps is high."""
+    random = np.random.default_rng(0)
+
+    def two_blocks():
+        return {f"block_{n}": {"kernel": random.normal(size=shape).astype("f4")} for n in (0, 1)}
+
+    params = two_blocks()
+    ours = direction(OptimizerConfig(name="muon", clip_norm=1e9))
+    theirs = optax.contrib.muon(-1.0, weight_decay=0.01, consistent_rms=0.2)
+    rules = [jax.jit(rule.update) for rule in (ours, theirs)]
+    states = [ours.init(params), optax.tree.set(theirs.init(params), count=np.int32(10_000))]
+    for _ in range(6):
+        gradient = two_blocks()
+        results = [f(gradient, state, params) for f, state in zip(rules, states, strict=True)]
+        updates, states = zip(*results, strict=True)
+        assert_close(*updates, 1e-4)

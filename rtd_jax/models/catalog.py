@@ -13,12 +13,16 @@ from rtd_jax.models.modernbert import ModernBert
 from rtd_jax.models.spec import NetworkSpec
 
 FAMILIES: dict[str, type[NetworkSpec]] = {each.family: each for each in (Electra, Bert, ModernBert)}
-ARCHITECTURES = {each.architecture: each for each in FAMILIES.values() if each.architecture}
+
+
+def architectures() -> dict[str, type[NetworkSpec]]:
+    """The families that a recipe can ask for."""
+    return {each.architecture: each for each in FAMILIES.values() if each.architecture}
 
 
 def encoder_spec(model: ModelConfig, vocab_size: int) -> NetworkSpec:
     """The encoder that a recipe describes, with no head."""
-    family = choose("model.architecture", model.architecture, ARCHITECTURES)
+    family = choose("model.architecture", model.architecture, architectures())
     spec = family.from_recipe(model, vocab_size)
     spec.check("model")
     return spec

@@ -21,7 +21,7 @@ from rtd_jax.data.packing import Rows
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import UserError, choose
 from rtd_jax.inference.loading import load_model, stored_networks
-from rtd_jax.models.catalog import ARCHITECTURES, spec_to_json
+from rtd_jax.models.catalog import architectures, spec_to_json
 from rtd_jax.models.stored import fingerprint
 from rtd_jax.nn.attention.choice import compute_for
 from rtd_jax.objectives.catalog import fresh_networks, objective_class, vocabulary_for
@@ -145,7 +145,7 @@ def _check(
 ) -> None:
     """Finds the mistakes that can be found before any slow work."""
     objective_class(recipe).check(recipe)
-    choose("model.architecture", recipe.model.architecture, ARCHITECTURES)
+    choose("model.architecture", recipe.model.architecture, architectures())
     if generator and not init and recipe.generator.kind != "frozen":
         raise UserError(
             "--init-generator needs --init, which names the discriminator, or else "

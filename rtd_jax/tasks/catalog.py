@@ -45,4 +45,6 @@ def task_name(model: StoredModel) -> str | None:
     spec, stored = model.network.spec, model.metadata.task
     head = spec.head, spec.problem_type
     fitting = [name for name, task in TASKS.items() if (task.head, task.problem_type) == head]
-    return stored.name if stored and stored.name in fitting else next(iter(fitting), None)
+    if stored and stored.name in fitting:
+        return stored.name
+    return fitting[0] if fitting and spec.head != "none" else None
