@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 
-from rtd_jax.data.corpus import Corpus, Shard
+from rtd_jax.data.corpus import Corpus, Shard, Stream
 from rtd_jax.data.order import TrainingBatches
 from rtd_jax.data.packing import Rows
 from rtd_jax.data.preparing import SHARD_VALUES, publish
@@ -32,6 +32,7 @@ def write_sparse_corpus(path: Path, tokens: int) -> None:
     full, rest = divmod(tokens, SHARD_VALUES)
     sizes = [SHARD_VALUES] * full + [rest + 2]
     shards = [Shard(f"{index:032x}", size) for index, size in enumerate(sizes)]
+    Stream._verify = lambda self, shard: None  # their checksums are made up, and cost time once
     for shard in shards:
         with (path / shard.name).open("wb") as file:
             file.truncate(2 * shard.values)

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
 
+import msgspec
+
 Choice = TypeVar("Choice")
 
 
@@ -47,5 +49,5 @@ def reading_stored(file: str) -> Iterator[None]:
     """Turns a stored file's failure to fit its record into a message that names the file."""
     try:
         yield
-    except (KeyError, TypeError, AttributeError, ValueError) as error:
+    except (KeyError, TypeError, AttributeError, ValueError, msgspec.MsgspecError) as error:
         raise UserError(f"{file} is damaged: {error!r}.") from None

@@ -51,7 +51,7 @@ def cases_of(data):
 
 def perfect_outputs(task, case):
     """What a network that has learned the case's targets would give."""
-    if task.head == "qa":
+    if task.head == "question_answering":
         return [10.0 * (piece.targets == 1) for piece in case.pieces]
     return [np.eye(len(task.labels))[piece.targets] for piece in case.pieces]
 

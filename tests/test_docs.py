@@ -4,6 +4,7 @@ import re
 import shlex
 from dataclasses import asdict
 
+import jax
 import pytest
 from runs import TESTS
 
@@ -65,3 +66,8 @@ def test_the_loop_of_ones_own_runs():
     exec(example, names)
     assert float(names["value"]) == pytest.approx(6.91 + 50 * 0.693, abs=0.5)  # log 1000, log 2
     assert names["gradients"]["params"]["embeddings"]["tokens"].any()
+    names["tokens"] = names["jnp"].where(names["real"], names["tokens"], 7)  # other padding
+    key = jax.random.key(2)
+    assert jax.jit(names["loss"])(names["variables"], key) == pytest.approx(
+        names["value"], rel=1e-6
+    )

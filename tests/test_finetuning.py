@@ -79,6 +79,10 @@ def test_seeds_give_a_median_and_a_spread_and_each_is_a_model(reviews):
     assert len(set(losses)) == 3
     assert result["loss"] == sorted(losses)[1]
     assert result["spread"]["loss"] == pytest.approx(np.std(losses, ddof=1))
+    mixed = reviews[0]["validation"][1]
+    by_seed = [each["files"][mixed]["loss"] for each in result["seeds"]]
+    assert result["files"][mixed]["loss"] == sorted(by_seed)[1]
+    assert result["files"][mixed]["spread"]["loss"] == pytest.approx(np.std(by_seed, ddof=1))
     for seed in (0, 2):
         run = load_model(result["seeds"][seed]["workdir"]).run
         assert run.record.config.seed == seed

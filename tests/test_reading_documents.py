@@ -14,6 +14,7 @@ import threading
 import tracemalloc
 import unicodedata
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -298,11 +299,14 @@ def test_windows_1252_is_recognised_late_in_a_file_and_reported(tmp_path):
             (text, "cp1252")
             for text in ("à la crème", "perché è così", "£5", "Það var góður dagur")
         ],
+        ("un café\x1a", "cp1252"),
+        *[("a" * (2**power - 1) + "é", "utf-8") for power in (16, 17)],
         ("Şirket ılık değil, soğuk bir çay içti", "cp1254"),
         ('<meta charset="windows-1252"> über', "utf-8"),
     ],
+    ids=lambda value: value[-20:],
 )
-def test_short_texts_in_the_encodings_that_are_detected(tmp_path, text, encoding):
+def test_texts_in_the_encodings_that_are_detected(tmp_path, text, encoding):
     assert read(save(tmp_path / "a.txt", text.encode(encoding))) == [text]
 
 
@@ -318,12 +322,9 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path, text, encoding)
 
 
 REFUSED = [
-    (
-        "a.txt",
-        "é é\n".encode() + b"\xe9 x",
-        {},
-        r"line 1 has 'Ã©' in cp1252, and .* not valid UTF-8",
-    ),
+    ("a.txt", "é é\n".encode() + b"\xe9 x", {}, r"line 2 has the byte 0xE9"),
+    ("a.txt", "£5 猫\n".encode() * 200 + b"caf\xe9 x", {}, r"line 201 has the byte 0xE9"),
+    ("a.bin", np.arange(64, 250, dtype="<u2").tobytes(), {}, r"looks binary"),
     ("a.txt", "é é\n".encode() * 50_000 + b"\xe9 x", {}, r"line 50001 has the byte 0xE9"),
     ("a.txt", b"\xe9 x\n" + "café".encode(), {}, r"line 2 has 'Ã©'"),
     ("a.txt", b"words\n" * 20_000 + b"\0", {}, r"line 20001 has a zero byte"),

@@ -90,7 +90,7 @@ def test_tags_that_mark_no_entities_get_accuracy_alone(tmp_path):
     ("train", "validation", "message"),
     [
         (CLEAN, "in O\n\nin O\nRome B-LOC", r"dev.txt, line 4 has the label 'B-LOC'"),
-        (CLEAN, "in O\nRome\n", r"dev.txt, line 2 has 1 column.*line 1 has 2"),
+        (CLEAN, "in O\nRome\n", r"dev.txt, line 2 has 1 column.*most lines have 2"),
         ("word tag\n" + CLEAN, CLEAN, r"train.txt, line 1 has the tag 'tag'"),
         ("in\nRome\n", CLEAN, r"train.txt, line 1 has one column"),
     ],

@@ -1,6 +1,7 @@
 import json
 import random
 import unicodedata
+from itertools import chain
 
 import pytest
 import tokenizers
@@ -48,12 +49,6 @@ def assert_matches_transformers(tokenizer, folder, texts=TEXTS):
     assert ids_of(tokenizer, texts) == expected.input_ids
     for index, encoded in enumerate(tokenizer.encode_with_offsets(texts)):
         assert list(map(tuple, encoded.offsets.tolist())) == expected.offset_mapping[index]
-        assert encoded.word_ids.tolist() == expected.word_ids(index)
-    words = texts[0].split()
-    expected = reference(words, is_split_into_words=True, add_special_tokens=False)
-    (encoded,) = tokenizer.encode_words([words])
-    assert encoded.ids.tolist() == expected.input_ids
-    assert encoded.word_ids.tolist() == expected.word_ids()
     for given in (texts[:1], texts[:2]):
         expected = reference(*given, return_token_type_ids=True)
         tokens, types = tokenizer.add_special_tokens(*tokenizer.encode(given))
@@ -88,7 +83,7 @@ def test_case_accents_and_vowel_signs_stay_distinct(trained):
 
 
 def test_a_word_is_encoded_alone_as_it_is_in_a_sentence(trained):
-    assert trained.encode_words([WORDS])[0].ids.tolist() == ids_of(trained, [" ".join(WORDS)])[0]
+    assert list(chain(*ids_of(trained, WORDS))) == ids_of(trained, [" ".join(WORDS)])[0]
 
 
 def test_a_special_token_is_text_for_us_and_a_mask_for_transformers(trained, tmp_path):
@@ -234,7 +229,7 @@ def write_odd_tokenizer(folder, kind):
 
 
 @pytest.mark.parametrize("kind", ODD_MODELS)
-def test_roles_are_found_and_no_model_can_spell_a_special_token(tmp_path, kind):
+def test_roles_are_found_and_no_model_can_spell_a_control_token(tmp_path, kind):
     write_odd_tokenizer(tmp_path, kind)
     write(tmp_path, special_tokens_map={"mask_token": {"content": "<gap>"}})
     tokenizer = Tokenizer.load(tmp_path / "tokenizer.json", name="odd")
@@ -242,9 +237,10 @@ def test_roles_are_found_and_no_model_can_spell_a_special_token(tmp_path, kind):
     assert (vocabulary.cls_id, vocabulary.sep_id, vocabulary.mask_id) == (10, 7, 9)
     assert (vocabulary.pad_id, tokenizer.unk_id, tokenizer.name) == (6, 8, "odd")
     assert vocabulary.special_ids == (5, 6, 7, 8, 9, 10, 11)
-    plain, literal = ids_of(tokenizer, ["a a a a a plain", "<s> <eos> <gap> <pad> <beyond>"])
+    plain, literal = ids_of(tokenizer, ["a a a a a plain", "<extra> <eos> <gap> <pad>"])
     assert plain == [0, 0, 0, 0, 0, 12]
     assert set(literal) <= {0, 1, 2, 3, 4, 8}
+    assert ids_of(tokenizer, ["<beyond> a <s>"]) == [[11, 0, 5]]  # added, with no role
     assert tokenizer.token(9) == "<gap>"
     assert_survives_saving(tokenizer, tmp_path / "saved", ["a s a a a plain", "s"])
 

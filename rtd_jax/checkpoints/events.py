@@ -7,7 +7,7 @@ seconds and hundreds of megabytes. The format is a `tensorflow.Event` protobuf i
 import struct
 from collections.abc import Mapping
 
-import google_crc32c
+from rtd_jax.data.reading.tfrecord import masked_crc
 
 
 def file_header() -> bytes:
@@ -32,9 +32,4 @@ def _varint(number: int) -> bytes:
 
 def _record(data: bytes) -> bytes:
     length = struct.pack("<Q", len(data))
-    return length + _checksum(length) + data + _checksum(data)
-
-
-def _checksum(data: bytes) -> bytes:
-    crc = google_crc32c.value(data)
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+    return length + masked_crc(length) + data + masked_crc(data)

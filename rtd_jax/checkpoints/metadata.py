@@ -17,6 +17,8 @@ class TaskSpec:
 
     text_fields: tuple[str, ...] = ()  # the columns that training read: one, or two for pairs
     label_field: str | None = None
+    positive_label: str | None = None  # whose F1 counts, of two labels
+    columns: tuple[int, ...] = ()  # of a CoNLL file: how many, the words' and the tags'
 
     # A regression's value is mean + scale × the network's output.
     target_mean: float = 0.0
@@ -28,12 +30,16 @@ class TaskSpec:
 
 @dataclass(frozen=True)
 class Metadata:
-    """A workdir keeps all of it. An export keeps the first three fields, where they are set."""
+    """A workdir keeps all of it. An export keeps the first five fields, where they are set."""
 
     sequence_length: int | None = None  # of the rows that the model was trained on
     electric_rate: float | None = None  # the selection rate, if the head gives Electric's energies
     task: TaskSpec | None = None
+    trained_positions: int | None = None  # how many any of its training reached, if we know
+    hub_name: str | None = None  # of the released model that it is, or descends from
 
+    steps: int | None = None  # of the whole run
+    given_tokenizer: bool = False  # so `tokenizer.*` describes it, and did not make it
     embeddings: Sharing = "shared"  # among a pre-training run's networks
     # The names of the models that a pre-training or a fine-tuning run started from.
     init: str | None = None
@@ -41,5 +47,8 @@ class Metadata:
     base_model: str | None = None
 
     def exported(self) -> dict[str, Any]:
-        values, names = asdict(self), ("sequence_length", "electric_rate", "task")
-        return {name: values[name] for name in names if values[name] is not None}
+        return {name: x for name, x in [*asdict(self).items()][:5] if x is not None}
+
+    def positions_after(self, length: int) -> int | None:
+        """`trained_positions`, once the model has been trained further on rows this long."""
+        return self.trained_positions and max(self.trained_positions, length)

@@ -12,6 +12,9 @@ from rtd_jax.storage.folder import Folder
 
 MetricsLine = dict[str, Any]
 
+# Is true in a held-out line, or in a result, whose figures are not from held-out data after all.
+ON_TRAINING_DATA = "on_training_data"
+
 _LINES = "metrics.jsonl"
 _PUBLISH_SECONDS = 60  # an object store cannot append, so both files are uploaded whole
 

@@ -10,6 +10,7 @@ import json
 import logging
 import os
 import shutil
+import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from rtd_jax.config.settings import CheckpointConfig
 from rtd_jax.errors import Unreachable, UserError
-from rtd_jax.storage.folder import Folder
+from rtd_jax.storage.folder import Folder, plainly_named, sha256
 
 log = logging.getLogger(__name__)
 
@@ -75,8 +76,10 @@ class Checkpoints:
         """The stored arrays of a step that `latest_sound` gave, as nested dicts."""
         if self.folder.remote and step != self._verified and (fault := self._fault(step)):
             raise UserError(f"This host's copy of checkpoint {step} is damaged: {fault}.")
-        with _orbax() as checkpointer:
-            return checkpointer.restore(self.folder.path / str(step))
+        try:
+            return _restore(self.folder.path / str(step))
+        except Exception as error:  # Orbax raises all kinds
+            raise UserError(f"Cannot open checkpoint {step} in {self.folder}: {error}") from None
 
     def restore(self, step: int, shapes: Any) -> Any:
         """The state of a step as NumPy arrays, checked against and laid out like `shapes`."""
@@ -116,10 +119,11 @@ class Checkpoints:
         folder = self.folder / str(step)
         try:
             self.folder.write(f"{step}{_UNFINISHED}", "")
-            with _orbax() as checkpointer:
-                checkpointer.save(folder.path, tree, force=True)
+            with _orbax() as checkpointer, plainly_named(self.folder.path) as parent:
+                checkpointer.save(parent / str(step), tree, force=True)
+            _restore(folder.path)  # it counts as saved only if it opens
             names = Folder(folder.path).files()
-            checksums = {name: _checksum(folder.path / name, flush=True) for name in names}
+            checksums = {name: sha256(_flushed(folder.path / name)) for name in names}
             for name in names:
                 folder.push(name)
             manifest = {"format": FORMAT, "step": step, "lasting": lasting, "sha256": checksums}
@@ -169,7 +173,7 @@ class Checkpoints:
         for name, checksum in manifest["sha256"].items():
             if not folder.has(name):
                 return f"{name} is missing"
-            if _checksum(folder.pull(name)) != checksum:
+            if sha256(folder.pull(name)) != checksum:
                 return f"{name} does not match its checksum"
         self._verified = step
         return None
@@ -201,11 +205,26 @@ def _name(path: Any) -> tuple[str, ...]:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
-def _checksum(path: Path, *, flush: bool = False) -> str:
+def _flushed(path: Path) -> Path:
+    """So that the manifest cannot reach the disk before what it vouches for."""
     with path.open("rb") as file:
-        if flush:  # so that the manifest cannot reach the disk before what it vouches for
-            os.fsync(file.fileno())
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        os.fsync(file.fileno())
+    return path
+
+
+def _restore(path: Path) -> dict[str, Any]:
+    """Reads through links, so that Orbax never sees a user's path.
+
+    Format 1 has no top-level index if it was written under a path with `[`. The index of its one
+    process serves as well.
+    """
+    parts = list(path.iterdir())
+    if not (path / "manifest.ocdbt").exists():
+        parts += (path / "ocdbt.process_0").iterdir()
+    with _orbax() as checkpointer, tempfile.TemporaryDirectory(prefix="rtd-") as view:
+        for name, part in {part.name: part for part in parts}.items():
+            Path(view, name).symlink_to(part)
+        return checkpointer.restore(view)
 
 
 def _orbax() -> Any:

@@ -1,15 +1,21 @@
 """A run's folder, and the record in it that says what the run is."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import msgspec
 
 from rtd_jax.checkpoints.metadata import Metadata
 from rtd_jax.config.parsing import flatten
 from rtd_jax.config.settings import FinetuneConfig, PretrainConfig, RunConfig
+from rtd_jax.data.reading.files import File
 from rtd_jax.errors import UserError, reading_stored
-from rtd_jax.storage.folder import Folder
+from rtd_jax.hub.downloads import is_hub_name
+from rtd_jax.storage.folder import Folder, is_remote
+
+Spec = TypeVar("Spec")
 
 FORMAT = 2
 _RECORD = "config.json"
@@ -18,6 +24,9 @@ _WRITTEN = (
     "sentences.json",
     "report.html",
     "checkpoints/",
+    "predictions/",
+    "profile/",
+    "seeds/",
     "tensorboard/",
     "tokenizer/",
 )
@@ -30,9 +39,14 @@ class RunRecord:
     """`config.json`. With the tokenizer and a checkpoint, it is all that loading a model needs."""
 
     config: RunConfig  # that of pre-training, or of fine-tuning
-    networks: dict[str, dict[str, Any]]  # each one's spec. The last is the encoder to keep
+    networks: dict[str, dict[str, Any]]  # each one's spec
     inputs: dict[str, str]  # fingerprints of what the run learns from, which a resume must match
     notes: Metadata
+
+
+def encoder_among(networks: Mapping[str, Spec]) -> Spec:
+    """The network that a run is for: its discriminator, or else the only one."""
+    return networks.get("discriminator") or next(iter(networks.values()))
 
 
 def kind_of(config: RunConfig) -> str:
@@ -62,6 +76,12 @@ def _upgrade(stored: dict[str, Any]) -> None:
     """Format 1 named heads after tasks, and gave a masked language model a discriminator."""
     notes, objective = stored["notes"], stored["config"].get("objective", {})
     notes["sequence_length"] = stored["config"]["train"]["sequence_length"]
+    notes["steps"] = stored["config"]["train"].get("steps")
+    notes["given_tokenizer"] = bool(notes.get("init") or notes.get("init_generator"))
+    if base := notes.get("init") or notes.get("base_model"):
+        notes["hub_name"] = base if "/" in base and is_hub_name(base) else None
+    else:
+        notes["trained_positions"] = notes["sequence_length"]
     if objective.get("name") == "electric":
         notes["electric_rate"] = objective["selection_rate"]
     if notes.get("generator_kind") == "alone":
@@ -96,18 +116,37 @@ def earlier_record(folder: Folder) -> RunRecord | None:
     return None
 
 
-def require_same_recipe(folder: Folder, earlier: RunConfig, now: RunConfig) -> None:
+def require_outside(folder: Folder, inputs: Iterable[File]) -> None:
+    """Refuses an input that lies where the run writes, or clears what it wrote."""
+    root = folder.location if folder.remote else folder.path.resolve()
+    written = tuple(f"{root}/{name}" for name in (_RECORD, *_WRITTEN, "corpus/"))
+    for file in inputs:
+        place = file.location if is_remote(file.location) else str(Path(file.location).resolve())
+        if any(place == each or (each[-1] == "/" and place.startswith(each)) for each in written):
+            raise UserError(
+                f"{file.name} is an input, and lies where the run in {folder} writes. Move it, or "
+                "choose another --workdir."
+            )
+
+
+def require_same_recipe(folder: Folder, record: RunRecord, now: RunConfig) -> None:
     """Refuses to resume with other settings. `train.steps` may grow."""
-    if kind_of(earlier) != kind_of(now):
+    if kind_of(earlier := record.config) != kind_of(now):
         raise UserError(f"{folder} holds a {kind_of(earlier)} run. Choose another --workdir.")
     before, after = (dict(flatten(asdict(config))) for config in (earlier, now))
     if after.get("train.steps", 0) > before.get("train.steps", 0):
         del before["train.steps"]
-    _refuse_changes(folder, {k: v for k, v in before.items() if not k.startswith(_FREE)}, after)
+    free = (*_FREE, "tokenizer.") if record.notes.given_tokenizer else _FREE
+    _refuse_changes(folder, {k: v for k, v in before.items() if not k.startswith(free)}, after)
 
 
-def require_same_inputs(folder: Folder, earlier: dict[str, str], now: dict[str, str]) -> None:
-    _refuse_changes(folder, dict.fromkeys(now) | earlier, now)
+def require_same_inputs(folder: Folder, earlier: RunRecord, now: RunRecord) -> None:
+    """The labels count too, since a later release may read the same file in another way."""
+    before, after = (
+        each.inputs | {"labels": list(encoder_among(each.networks)["labels"])}
+        for each in (earlier, now)
+    )
+    _refuse_changes(folder, dict.fromkeys(after) | before, after)
 
 
 def _refuse_changes(folder: Folder, before: dict[str, Any], after: dict[str, Any]) -> None:

@@ -1,7 +1,6 @@
 """The commands and their flags."""
 
 import argparse
-import unicodedata
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any, NoReturn, get_args
@@ -183,10 +182,9 @@ def _add_documents(sub: argparse.ArgumentParser) -> None:
 def _text(argument: str) -> str:
     """In an ASCII locale Python passes on the bytes that it cannot decode. They should be UTF-8."""
     try:
-        text = argument.encode("utf-8", "surrogateescape").decode("utf-8")
+        return argument.encode("utf-8", "surrogateescape").decode("utf-8")
     except UnicodeError:
         raise argparse.ArgumentTypeError("it is not valid UTF-8") from None
-    return unicodedata.normalize("NFC", text)  # as text from files is
 
 
 def _whole(text: str, least: int = 0) -> int:

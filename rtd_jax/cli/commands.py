@@ -87,9 +87,13 @@ def score(arguments: Namespace) -> None:
     texts = (
         read_texts(arguments.input, _reading(arguments)) if arguments.input else [arguments.text]
     )
-    for each in score(load_model(arguments.model, arguments.dtype), texts):
-        view = show_score(each.text, each.offsets, each.replaced_probability, each.score)
-        _show(arguments, each.to_json(), view)
+    for each in score(load_model(arguments.model, arguments.dtype), texts, compose=True):
+        if arguments.json:
+            _show(arguments, each.to_json())
+        else:
+            results.print(
+                show_score(each.text, each.offsets, each.replaced_probability, each.score)
+            )
 
 
 def finetune(arguments: Namespace) -> None:

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import io
+import logging
 import os
 import platform
 import sys
@@ -16,6 +17,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 def set_up() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a result must not be lost to a narrow locale
         sys.stdout.reconfigure(errors="backslashreplace")
+    # A failed save has one message of ours. These would add a traceback for each of its arrays.
+    for library in ("absl", "asyncio"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
     gc.set_threshold(200_000)  # tracing makes millions of objects; collecting was half its time
     # JAX reads this when it is imported, and a second start then loads the compiled step from disk.
     # Of several hosts only the first would write it, and it would still wait for the others.

@@ -98,9 +98,9 @@ def _checked(key: str, value: Any, kind: Any) -> Any:
         values = value if isinstance(value, tuple | list) else [value]
         return tuple(_checked(key, each, get_args(required)[0]) for each in values)
     try:
-        # Lax, so that 1e6 is a count. But no text may pass for a number or a truth value.
-        return msgspec.convert(value, kind, strict=isinstance(value, str))
-    except msgspec.ValidationError:
+        # Lax, so that 1e6 is a count. But text is no number, and a number no truth value.
+        return msgspec.convert(value, kind, strict=isinstance(value, str) or required is bool)
+    except (msgspec.ValidationError, UnicodeError):
         if get_origin(required) is Literal:
             return choose(key, value, dict.fromkeys(get_args(required)))
         plain = {bool: "True or False, without quotes", str: "text"}

@@ -109,6 +109,7 @@ class TrainConfig:
     steps: Count = 1_000_000
     batch_size: Count = 128
     sequence_length: Length = 128
+    random_token_types: bool = True
     max_skipped_steps: Count = 20
 
 
@@ -226,6 +227,7 @@ class TaskConfig(ReadConfig):
 
     pair_field: str | None = None
     label_field: str | None = None
+    positive_label: str | None = None  # of two, the one that sorts last
     decimal: Literal["auto", "point", "comma"] = "auto"
     swap_pairs: bool = False
     window_overlap: Whole = 128

@@ -1,6 +1,5 @@
 """Opens a prepared corpus. `docs/reference.md` describes the stored format."""
 
-import hashlib
 import logging
 import mmap
 import re
@@ -12,7 +11,7 @@ import numpy as np
 
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import UserError
-from rtd_jax.storage.folder import Folder, Location, is_remote
+from rtd_jax.storage.folder import Folder, Location, is_remote, sha256
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +30,7 @@ def sentinels(dtype: np.dtype) -> tuple[int, int]:
 
 
 def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    return sha256(path)[:32]
 
 
 class Shard(NamedTuple):
@@ -99,20 +97,24 @@ class Stream:
     def _map(self, index: int) -> mmap.mmap:
         if index not in self._maps:
             shard = self.shards[index]
-            if self.folder.remote and not self._is_on_disk(shard):
-                self._fetch(shard)
+            self._verify(shard)
             with (self.folder.path / shard.name).open("rb") as file:
                 memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             memory.madvise(mmap.MADV_RANDOM)  # rows are shuffled, so reading ahead is wasted
             self._maps[index] = memory
         return self._maps[index]
 
-    def _fetch(self, shard: Shard) -> None:
-        log.info(f"Fetching {self.folder}/{shard.name}")
-        path = self.folder.pull(shard.name)
-        if checksum(path) != shard.checksum:
+    def _verify(self, shard: Shard) -> None:
+        """Reads a shard through once. A remote one is fetched, unless a sound copy is at hand."""
+        path = self.folder.path / shard.name
+        if self._is_on_disk(shard) and checksum(path) == shard.checksum:
+            return
+        if self.folder.remote:
+            log.info(f"Fetching {self.folder}/{shard.name}")
+            if checksum(self.folder.pull(shard.name)) == shard.checksum:
+                return
             path.unlink()
-            raise UserError(f"{self.folder}/{shard.name} is damaged: wrong checksum. {REMEDY}")
+        raise UserError(f"{self.folder}/{shard.name} is damaged: wrong checksum. {REMEDY}")
 
 
 @dataclass(frozen=True)

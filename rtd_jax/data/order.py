@@ -18,7 +18,12 @@ class TrainingBatches:
     """
 
     def __init__(
-        self, rows: Sequence[Rows], weights: Sequence[float], batch_size: int, seed: int
+        self,
+        rows: Sequence[Rows],
+        weights: Sequence[float],
+        batch_size: int,
+        seed: int,
+        random_types: bool = True,
     ) -> None:
         if weights and len(weights) != len(rows):
             raise UserError(
@@ -27,6 +32,7 @@ class TrainingBatches:
             )
         self.rows = rows
         self.batch_size = batch_size
+        self.random_types = random_types
         self._key = _hash(np.zeros(1, np.uint64), seed)
         weights = weights or [len(corpus) for corpus in rows]
         # Each corpus takes its share of the rows that the corpora before it have left.
@@ -45,6 +51,8 @@ class TrainingBatches:
             batch = rows.take(permute(positions, len(rows), keys))
             tokens[places[taken]], segments[places[taken]] = batch.tokens, batch.segments
             places, turns = places[~taken], (turns - before)[~taken]
+        if not self.random_types:
+            return Batch(tokens, segments, np.zeros_like(tokens))
         return Batch(tokens, segments, _draw_types(segments, _hash(_hash(self._key, 0), numbers)))
 
     def passes(self, steps: int) -> list[float]:

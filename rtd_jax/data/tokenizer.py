@@ -14,6 +14,7 @@ import numpy as np
 import tokenizers
 from tokenizers import processors
 
+from rtd_jax.config.settings import TokenizerConfig, TokenizerKind
 from rtd_jax.data.batch import Vocabulary
 from rtd_jax.data.tokenizer_files import make_special, read_tokenizer
 from rtd_jax.storage.folder import Folder
@@ -25,8 +26,7 @@ Ids = Sequence[int] | np.ndarray
 
 class Encoded(NamedTuple):
     ids: np.ndarray  # [N]
-    offsets: np.ndarray  # [N, 2] start and end in characters: of the text, or of the given word
-    word_ids: np.ndarray  # [N]
+    offsets: np.ndarray  # [N, 2] start and end in characters
 
 
 class TemplateItem(NamedTuple):
@@ -89,6 +89,15 @@ class Tokenizer:
         text = json.dumps([*parts, self._roles], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
+    @property
+    def config(self) -> TokenizerConfig:
+        """The settings that come nearest to describing it."""
+        kinds: dict[str, TokenizerKind] = {"BPE": "bpe", "Unigram": "unigram"}
+        kind = kinds.get(type(self._backend.model).__name__, "wordpiece")
+        normalizer = self._backend.normalizer
+        lowercase = normalizer is not None and "A" not in normalizer.normalize_str("A")
+        return TokenizerConfig(kind, self.vocabulary.size, lowercase)
+
     def token(self, id: int) -> str:
         return self._backend.id_to_token(int(id)) or ""
 
@@ -103,25 +112,20 @@ class Tokenizer:
         """With the ids whose text joins a letter, digit, mark or byte to the token before."""
 
         def continues(text: str) -> bool:
-            return text != "" and (text[0] == "\ufffd" or unicodedata.category(text[0])[0] in "LNM")
+            return text != "" and (
+                text[0] in "\ufffd\u200c\u200d" or unicodedata.category(text[0])[0] in "LNM"
+            )
 
         ids = (id for id in range(self.vocabulary.size) if continues(self.decode([id])))
         return replace(self.vocabulary, continuing_ids=tuple(ids))
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """The ids of each text, on every core. No special token is added or recognised."""
+        """The ids of each text, on every core. No control token is added or recognised."""
         encodings = self._literal.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
     def encode_with_offsets(self, texts: Sequence[str]) -> list[Encoded]:
         encodings = self._literal.encode_batch(list(texts), add_special_tokens=False)
-        return [_encoded(encoding) for encoding in encodings]
-
-    def encode_words(self, sentences: Sequence[Sequence[str]]) -> list[Encoded]:
-        """Encodes texts that are already split. A word of nothing but spaces may get no token."""
-        encodings = self._literal.encode_batch(
-            [list(words) for words in sentences], is_pretokenized=True, add_special_tokens=False
-        )
         return [_encoded(encoding) for encoding in encodings]
 
     def add_special_tokens(
@@ -164,14 +168,16 @@ class Tokenizer:
 
     @cached_property
     def _literal(self) -> tokenizers.Tokenizer:
-        """A copy in which no text can spell a special token, since they go by other names.
+        """A copy in which no text can spell a control token, since they go by other names.
 
-        The library's `encode_special_tokens` is not enough: a Unigram or word-level model would
+        Other special tokens are markers that a user added, such as `[E1]`, and stay tokens.
+
+        The library's `encode_special_tokens` would hide the markers, and a Unigram model would
         still find "</s>" in its own vocabulary.
         """
         spec = json.loads(self._backend.to_str())
         model = spec["model"]
-        alias = {self.token(index): uuid.uuid4().hex for index in self.vocabulary.special_ids}
+        alias = {token: uuid.uuid4().hex for token in self._roles.values()}
         for added in spec["added_tokens"]:
             added["content"] = alias.get(added["content"], added["content"])
         if model["type"] == "Unigram":
@@ -187,14 +193,11 @@ class Tokenizer:
                 for left, right in model["merges"]
                 if alias.keys().isdisjoint((left, right, left + right.removeprefix(prefix)))
             ]
-        literal = tokenizers.Tokenizer.from_str(json.dumps(spec))
-        literal.encode_special_tokens = True
-        return literal
+        return tokenizers.Tokenizer.from_str(json.dumps(spec))
 
 
 def _encoded(encoding: tokenizers.Encoding) -> Encoded:
     return Encoded(
         ids=np.array(encoding.ids, np.int32),
         offsets=np.array(encoding.offsets, np.int32).reshape(-1, 2),
-        word_ids=np.array(encoding.word_ids, np.int32),
     )

@@ -33,6 +33,7 @@ SPECIALS = list(ROLES.values())
 # Characters of text for each entry of the vocabulary. Unigram's trainer is much the slowest.
 SAMPLE_PER_ENTRY = {"wordpiece": 2_000, "bpe": 2_000, "unigram": 400}
 SAMPLE_LIMITS = (4_000_000, 100_000_000)
+JOINERS = "\u200c\u200d"  # invisible, but part of a word's spelling in Persian or Hindi
 LONGEST_WORD = 48  # in characters; longer runs, as in scripts without spaces, are cut
 WORD = re.compile(r"[一-鿿]|[^\s一-鿿]+")  # for the report: a Chinese character counts as one
 
@@ -118,8 +119,7 @@ def _train_wordpiece(sample: list[str], config: TokenizerConfig) -> tokenizers.T
 
 def _train_bpe(sample: list[str], config: TokenizerConfig) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer(models.BPE())
-    lowercase = [normalizers.Lowercase()] if config.lowercase else []
-    backend.normalizer = normalizers.Sequence([normalizers.NFC(), *lowercase])
+    backend.normalizer = normalizers.Sequence([normalizers.NFC(), *_case_folding(config)])
     # GPT-2's pattern would cut a word at every combining mark, such as a Hindi vowel sign.
     run = f"{{1,{LONGEST_WORD}}}"
     words = Regex(rf" ?[\p{{L}}\p{{M}}]{run}| ?\p{{N}}{run}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]{run}|\s")
@@ -147,7 +147,7 @@ def _train_unigram(sample: list[str], config: TokenizerConfig) -> tokenizers.Tok
     backend = tokenizers.Tokenizer(models.Unigram())
     backend.normalizer = _normalizer(config, space_out_chinese=False)
     backend.decoder = decoders.Metaspace()
-    words = Regex(rf"▁?[\p{{L}}\p{{M}}\p{{N}}]{{1,{LONGEST_WORD}}}|▁?.")
+    words = Regex(rf"▁?[\p{{L}}\p{{M}}\p{{N}}{JOINERS}]{{1,{LONGEST_WORD}}}|▁?.")
     steps = [
         pre_tokenizers.WhitespaceSplit(),
         pre_tokenizers.Metaspace(),
@@ -185,11 +185,21 @@ def _without_hash_order(pieces: list[tuple[str, float]]) -> list[tuple[str, floa
 
 
 def _normalizer(config: TokenizerConfig, space_out_chinese: bool) -> normalizers.Normalizer:
-    # BERT strips accents when it lower-cases, and with them the vowel signs of many scripts.
-    cleaning = normalizers.BertNormalizer(
-        handle_chinese_chars=space_out_chinese, strip_accents=False, lowercase=config.lowercase
+    """BERT's, but it keeps accents, the vowel signs of many scripts, and the joiners."""
+    unseen = Regex(f"[[\\p{{Cc}}\\p{{Cf}}\\p{{Co}}\ufffd]&&[^\\t\\n\\r{JOINERS}]]")
+    spacing = normalizers.BertNormalizer(
+        False, space_out_chinese, strip_accents=False, lowercase=False
     )
-    return normalizers.Sequence([normalizers.NFC(), cleaning])
+    steps = [normalizers.NFC(), normalizers.Replace(unseen, ""), spacing, *_case_folding(config)]
+    return normalizers.Sequence(steps)
+
+
+def _case_folding(config: TokenizerConfig) -> list[normalizers.Normalizer]:
+    """Letter by letter, İ would become i with a second dot, and Σ never a word's final ς."""
+    if not config.lowercase:
+        return []
+    mending = [normalizers.Replace("i\u0307", "i"), normalizers.Replace("ς", "σ")]
+    return [normalizers.Lowercase(), *mending, normalizers.NFC()]
 
 
 def _alphabet_room(config: TokenizerConfig) -> int:

@@ -1,5 +1,7 @@
 """Writes a model as a Hugging Face folder: weights, config, tokenizer and model card."""
 
+import logging
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,10 +11,11 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from rtd_jax.checkpoints.metrics import ON_TRAINING_DATA
 from rtd_jax.config.parsing import flatten
 from rtd_jax.config.settings import PretrainConfig
+from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import UserError, suggest
-from rtd_jax.hub.downloads import is_hub_name
 from rtd_jax.inference.predict import in_target_units
 from rtd_jax.models.conversion import class_name, hub_tensors, write_network
 from rtd_jax.models.spec import NetworkSpec
@@ -22,6 +25,10 @@ from rtd_jax.report.model_card import Description, Provenance, model_card
 from rtd_jax.storage.folder import Folder, Location
 from rtd_jax.tasks.catalog import TASKS, task_name
 
+log = logging.getLogger(__name__)
+
+_SCRATCH = ".partial-"
+_FILES = ("README.md", "model.safetensors", *Tokenizer.FILES)  # and config.json, which goes last
 _NETWORKS = ("discriminator", "generator")
 _SUMMARIES = {
     "none": "encoder with no head",
@@ -54,7 +61,9 @@ def export(stored: StoredModel, out: Location, network: str = "discriminator") -
     with _publishing(folder) as scratch:
         written = TrainedNetwork(spec, chosen.params)
         write_network(scratch, written, tokenizer.vocabulary, stored.metadata)
-        tokenizer.save(scratch, max_length=spec.max_positions, token_types=spec.reads_token_types)
+        tokenizer.save(
+            scratch, max_length=_usable_length(stored, spec), token_types=spec.reads_token_types
+        )
         (scratch / "README.md").write_text(card, encoding="utf-8")
     return {
         "out": str(folder),
@@ -80,6 +89,11 @@ def _choose(stored: StoredModel, network: str) -> TrainedNetwork:
     return generator
 
 
+def _usable_length(stored: StoredModel, spec: NetworkSpec) -> int:
+    known = stored.metadata
+    return min(spec.max_positions, known.positions_after(known.sequence_length or 0) or 2**31)
+
+
 def _description(stored: StoredModel, spec: NetworkSpec, parameters: int) -> Description:
     task = task_name(stored)
     summary = TASKS[task].summary if task else _SUMMARIES.get(spec.head, "model")
@@ -90,6 +104,14 @@ def _description(stored: StoredModel, spec: NetworkSpec, parameters: int) -> Des
             f"transformers has no such head for {spec.class_prefix}. It loads the encoder and "
             f"reports the `{min(spare)}.*` tensors as unused; rtd_jax reads them."
         )
+    if (length := _usable_length(stored, spec)) < spec.max_positions:
+        remarks.append(
+            f"Training reached only {stored.metadata.trained_positions} of its "
+            f"{spec.max_positions} positions, so its tokenizer's `model_max_length` is {length}."
+        )
+        log.info(remarks[-1])
+    if stored.run and stored.run.shortfall:
+        remarks.append(f"**Its training is unfinished:** it stopped at {stored.run.shortfall}.")
     return Description(
         class_name(spec),
         spec.family,
@@ -97,6 +119,7 @@ def _description(stored: StoredModel, spec: NetworkSpec, parameters: int) -> Des
         f"{spec.title} {summary}. It has {spec.layers} layers of width {spec.width}, "
         f"{spec.vocab_size:,} tokens and {parameters:,} parameters.",
         remarks,
+        stored.metadata.hub_name,
         spec.labels if task and len(spec.labels) > 1 else (),
     )
 
@@ -111,7 +134,8 @@ def _provenance(stored: StoredModel, *, generator: bool) -> Provenance | None:
             return None
         method = objective_class(config).method
     heldout = [line for line in run.metrics if line.get("split") == "heldout"]
-    base = notes.base_model or notes.init
+    base, inputs = notes.base_model or notes.init, run.record.inputs
+    on_itself = "train" in inputs and inputs["train"] == inputs["validation"]
     # A tokenizer may have been given, and a base model overrides the recipe's sizes.
     unused = ["tokenizer.", *["model."] * bool(base)]
     if base or notes.init_generator:
@@ -126,20 +150,27 @@ def _provenance(stored: StoredModel, *, generator: bool) -> Provenance | None:
         step=run.step,
         recipe=recipe,
         metrics=heldout[-1] if heldout else {},
-        base_model=base if base and is_hub_name(base) else None,  # a local path stays private
+        continues=bool(base),
+        flatters=bool(heldout and heldout[-1].get(ON_TRAINING_DATA)) or on_itself,
     )
 
 
 @contextmanager
 def _publishing(folder: Folder) -> Iterator[Path]:
     """Yields a scratch folder. Its files reach `folder` if all goes well, and otherwise none."""
+    leftovers = list(folder.path.glob(f"{_SCRATCH}*/"))
+    if leftovers and all(x in _FILES or x.startswith(_SCRATCH) for x in folder.files()):
+        for name in _FILES:  # an export was killed here
+            folder.remove(name)
+        for scratch_folder in leftovers:
+            shutil.rmtree(scratch_folder)
     folder.require_empty()
     try:
         with ExitStack() as undo:
             if not folder.path.exists():
                 folder.path.mkdir(parents=True)
                 undo.callback(folder.path.rmdir)
-            with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.path) as scratch:
+            with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder.path) as scratch:
                 yield Path(scratch)
                 # Without config.json a folder is no model, so even a killed export cannot load.
                 for path in sorted(Path(scratch).iterdir(), key=lambda p: p.name == "config.json"):

@@ -4,16 +4,19 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rtd_jax.config.settings import Dtype, HardwareConfig
 from rtd_jax.data.batch import Batch, Params
 from rtd_jax.data.pieces import Piece, lay_out, pack
+from rtd_jax.errors import UserError
 from rtd_jax.models.network import Network
 from rtd_jax.models.spec import NetworkSpec
 from rtd_jax.nn.attention.choice import compute_for
 from rtd_jax.nn.layers import ComputeOptions
+from rtd_jax.training.divergence import DIVERGENCE_REMEDY
 
 _SHORTEST_ROW = 64
 # Tokens that one device takes at once. A CPU is fastest while they fit its cache.
@@ -58,7 +61,9 @@ class Forward:
             )
             if watch:
                 watch(outputs, placed)
-            for row, output in zip(some, np.asarray(outputs, np.float32), strict=False):
+            if not np.isfinite(outputs := np.asarray(outputs, np.float32)).all():
+                raise UserError(f"The model's outputs are not finite. {DIVERGENCE_REMEDY}")
+            for row, output in zip(some, outputs, strict=False):
                 start = 0
                 for index in row:
                     yield index, output[start : start + lengths[index]]
@@ -87,6 +92,10 @@ def _compute(spec: NetworkSpec, dtype: Dtype, length: int) -> ComputeOptions:
 def _apply(
     spec: NetworkSpec, compute: ComputeOptions, mesh: Mesh, params: Params, batch: Batch
 ) -> jax.Array:
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # for a fused kernel to find
+    # Left to itself, a GPU or TPU multiplies float32 with fewer digits.
+    exact = jax.default_matmul_precision(
+        "highest" if compute.product_dtype == jnp.float32 else None
+    )
+    with exact, jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # for a fused kernel to find
         network = Network(spec, compute).bind({"params": params})
         return network(batch.tokens, batch.segments, batch.types)

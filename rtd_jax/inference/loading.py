@@ -13,13 +13,14 @@ from rtd_jax.config.settings import Dtype, PretrainConfig
 from rtd_jax.data.batch import Params
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import UserError, choose, reading_stored
-from rtd_jax.hub.downloads import fetch
+from rtd_jax.hub.downloads import fetch, is_hub_name
 from rtd_jax.models.catalog import spec_from_json
-from rtd_jax.models.conversion import read_metadata, read_network
+from rtd_jax.models.conversion import read_body_spec, read_metadata, read_network
 from rtd_jax.models.stored import StoredModel, StoredRun, TrainedNetwork
 from rtd_jax.objectives.catalog import objective_class, vocabulary_for
 from rtd_jax.objectives.objective import Networks, PretrainObjective
 from rtd_jax.storage.folder import Folder, Location
+from rtd_jax.training.divergence import DIVERGENCE_REMEDY, has_diverged
 
 log = logging.getLogger(__name__)
 
@@ -27,17 +28,27 @@ log = logging.getLogger(__name__)
 def load_model(location: Location, dtype: Dtype = "float32") -> StoredModel:
     choose("dtype", dtype, dict.fromkeys(get_args(Dtype)))
     name, folder = os.fspath(location), Folder(location)
-    if is_workdir(folder):
-        return replace(_load_workdir(folder), dtype=dtype)
-    path = folder.pull_all() if folder.remote else fetch(name)
-    metadata, network = read_metadata(path), read_network(path)
-    tokenizer = Tokenizer.load(path, name)
+    model = _load_workdir(folder) if is_workdir(folder) else _load_folder(name)
+    if has_diverged({part: model.network.params[part] for part in ("embeddings", "encoder")}):
+        raise UserError(f"The weights of {name} have blown up in training. {DIVERGENCE_REMEDY}")
+    if model.run and model.run.shortfall:
+        log.warning(f"The run in {name} is unfinished: this is its model at {model.run.shortfall}.")
+    return replace(model, dtype=dtype)
+
+
+def _load_folder(name: str) -> StoredModel:
+    path = fetch(name, weights=False)
+    read_body_spec(path)
+    metadata, tokenizer = read_metadata(path), Tokenizer.load(path, name)
+    network = read_network(fetch(name))
+    if is_hub_name(name):
+        metadata = replace(metadata, hub_name=name)
     if tokenizer.vocabulary.size > network.spec.vocab_size:
         raise UserError(
             f"The tokenizer of {name} has {tokenizer.vocabulary.size} tokens, but its model has "
             f"embeddings for only {network.spec.vocab_size}. They do not belong together."
         )
-    return StoredModel(name, tokenizer, metadata, network, dtype=dtype)
+    return StoredModel(name, tokenizer, metadata, network)
 
 
 def stored_networks(folder: Folder, record: RunRecord) -> Networks:
@@ -74,7 +85,8 @@ def stored_objective(stored: StoredModel) -> tuple[PretrainObjective, Params]:
 
     spec, params = stored.network.spec, stored.network.params
     vocabulary = stored.tokenizer.vocabulary
-    settings: dict[str, Any] = {"train.sequence_length": min(spec.max_positions, 128)}
+    length = min(spec.max_positions, stored.metadata.sequence_length or 128)
+    settings: dict[str, Any] = {"train.sequence_length": length}
     if spec.head == "mlm":
         settings["objective.name"], specs = "mlm", {"generator": spec}
     elif spec.head == "rtd":
@@ -92,5 +104,6 @@ def stored_objective(stored: StoredModel) -> tuple[PretrainObjective, Params]:
             "`rtd pretrain --init` trains one."
         )
     config, own = update(PretrainConfig(), settings), {x: params[x] for x in ("encoder", "head")}
+    holder = "generator" if spec.head == "mlm" else "discriminator"
     objective = objective_class(config)(config, Networks(specs), vocabulary)
-    return objective, {"embeddings": params["embeddings"], [*specs][-1]: own}
+    return objective, {"embeddings": params["embeddings"], holder: own}

@@ -93,12 +93,13 @@ class Model:
         """How likely each token is to have been replaced, in texts of any length.
 
         `score` is the mean log probability that a token is original, so higher is more plausible.
-        For Electric it is the pseudo-log-likelihood of the text. With no tokens it is None.
+        For Electric it is the pseudo-log-likelihood of the text. With no tokens it is None. A token
+        that the tokenizer does not know counts as a blind guess.
 
         >>> import rtd_jax
         >>> [result] = rtd_jax.load(workdir).score(["The chef ate the meal."])
         >>> list(result)
-        ['text', 'tokens', 'offsets', 'replaced_probability', 'score']
+        ['text', 'tokens', 'offsets', 'replaced_probability', 'score', 'unknown_tokens']
         >>> len(result["replaced_probability"]) == len(result["tokens"]), result["score"] < 0
         (True, True)
         """

@@ -6,7 +6,6 @@ from itertools import islice
 
 from rtd_jax.checkpoints.metadata import TaskSpec
 from rtd_jax.config.settings import ReadConfig, TaskConfig
-from rtd_jax.data.reading.decoding import nfc
 from rtd_jax.data.reading.log import Origin, ReadLog
 from rtd_jax.data.reading.readers import format_of, read_lines
 from rtd_jax.errors import UserError
@@ -30,6 +29,7 @@ def predict(stored: StoredModel, inputs: Sequence[Input]) -> list[Prediction]:
     examples = [_example(task, each, number) for number, each in enumerate(inputs, 1)]
     cases = task.encode(examples)
     report_truncation(cases, task.spec.sequence_length)
+    stored.warn_of_length(max((len(x.tokens) for case in cases for x in case.pieces), default=0))
     forward = Forward(stored.network.spec, stored.network.params, stored.dtype)
     return decode_cases(task, cases, run_cases(forward, cases))
 
@@ -38,7 +38,7 @@ def read_inputs(stored: StoredModel, source: str, config: ReadConfig) -> list[Ex
     """The inputs in a file: one on each line, or one in each record."""
     task, log = task_of(stored), ReadLog()
     if format_of(source, config) == "text":
-        lines = read_lines(source, config, log)
+        lines = read_lines(source, config, log, composed=False)
         examples = [Example(origin, task.split(line, is_line=True)) for origin, line in lines]
     else:
         examples = task.read_inputs(source, TaskConfig(**asdict(config)), log)
@@ -89,11 +89,12 @@ def _example(task: Task, given: Input, number: int) -> Example:
     if isinstance(given, Example):
         example = given
     elif isinstance(given, str):
-        example = Example(Origin(f"input {number}", 0), task.split(nfc(given)))
+        example = Example(Origin(f"input {number}", 0), task.split(given))
     elif isinstance(given, Sequence) and all(isinstance(text, str) for text in given):
-        example = Example(Origin(f"input {number}", 0), tuple(nfc(str(text)) for text in given))
+        example = Example(Origin(f"input {number}", 0), tuple(map(str, given)))
     else:
         raise UserError(f"Input {number} is {repr(given)[:40]}. Give a text, or a list of texts.")
+    example = example._replace(texts=task.composed(example.texts))
     if (count := len(example.texts)) not in task.text_counts:
         remedy = (
             "one text at a time. Give each on its own"

@@ -10,6 +10,7 @@ import numpy as np
 from rtd_jax.config.settings import DataConfig, ReadConfig
 from rtd_jax.data import reading
 from rtd_jax.data.pieces import Piece
+from rtd_jax.data.reading.decoding import nfc, places_in
 from rtd_jax.errors import UserError
 from rtd_jax.inference.forward import Forward
 from rtd_jax.models.stored import StoredModel
@@ -28,20 +29,12 @@ class Score:
     tokens: list[str]
     offsets: np.ndarray  # [N, 2] where each token starts and ends in the text
     logits: np.ndarray  # [N]; positive means replaced
-    energies: np.ndarray | None = None  # [N], of an Electric model
+    score: float | None
+    unknown_tokens: int
 
     @property
     def replaced_probability(self) -> np.ndarray:
         return np.exp(-np.logaddexp(0, -self.logits))
-
-    @property
-    def score(self) -> float | None:
-        """The mean log probability that a token is original, or Electric's pseudo-likelihood."""
-        if not self.tokens:
-            return None
-        if self.energies is not None:
-            return -float(self.energies.sum())
-        return -float(np.logaddexp(0, self.logits).mean())
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -50,11 +43,15 @@ class Score:
             "offsets": self.offsets.tolist(),
             "replaced_probability": self.replaced_probability.tolist(),
             "score": self.score,
+            "unknown_tokens": self.unknown_tokens,
         }
 
 
-def score(stored: StoredModel, texts: Iterable[str]) -> Iterator[Score]:
-    """Scores each text. The texts are read as they are needed, so there may be any number."""
+def score(stored: StoredModel, texts: Iterable[str], *, compose: bool = False) -> Iterator[Score]:
+    """Scores each text. The texts are read as they are needed, so there may be any number.
+
+    With `compose`, the model reads them in NFC. Offsets always point into the texts as given.
+    """
     spec, tokenizer = stored.network.spec, stored.tokenizer
     if spec.head != "rtd":
         raise UserError(
@@ -63,20 +60,33 @@ def score(stored: StoredModel, texts: Iterable[str]) -> Iterator[Score]:
         )
     forward = Forward(spec, stored.network.params, stored.dtype)
     for some in _chunks(map(_checked, texts), _TEXTS_AT_ONCE):
-        encoded = tokenizer.encode_with_offsets(some)
+        encoded = tokenizer.encode_with_offsets(list(map(nfc, some)) if compose else some)
         parts: list[list[np.ndarray]] = [[] for _ in some]
         for index, logits in _outputs(stored, forward, [text.ids for text in encoded]):
             parts[index].append(logits)
-        for text, (ids, offsets, _), stretches in zip(some, encoded, parts, strict=True):
+        for text, (ids, offsets), stretches in zip(some, encoded, parts, strict=True):
             outputs = np.concatenate(stretches, dtype=np.float64)[1:-1]
-            tokens = [tokenizer.token(id) for id in ids]
-            if (
-                rate := stored.metadata.electric_rate
-            ):  # against uniform noise, since exports have no towers
-                logits = outputs - np.log(tokenizer.vocabulary.size) + noise_odds(rate)
-                yield Score(text, tokens, offsets, logits, energies=outputs)
-            else:
-                yield Score(text, tokens, offsets, outputs)
+            yield _score(
+                stored, text, ids, places_in(text)[offsets] if compose else offsets, outputs
+            )
+
+
+def _score(
+    stored: StoredModel, text: str, ids: np.ndarray, offsets: np.ndarray, outputs: np.ndarray
+) -> Score:
+    """The mean log probability that a token is original, or Electric's pseudo-log-likelihood.
+
+    Training never replaces the unknown token, so the model would find it the most plausible of
+    all. It counts as a blind guess instead.
+    """
+    tokenizer, rate = stored.tokenizer, stored.metadata.electric_rate
+    blind, unknown = np.log(tokenizer.vocabulary.size), ids == tokenizer.unk_id
+    # Electric is held against uniform noise, since an export has no towers.
+    logits = outputs - blind + noise_odds(rate) if rate else outputs
+    surprise = np.where(unknown, blind, outputs if rate else np.logaddexp(0, logits))
+    score = -float(surprise.sum() if rate else surprise.mean()) if len(ids) else None
+    tokens = [tokenizer.token(id) for id in ids]
+    return Score(text, tokens, offsets, logits, score, int(unknown.sum()))
 
 
 def read_texts(source: str, config: ReadConfig) -> Iterator[str]:

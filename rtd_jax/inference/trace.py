@@ -32,6 +32,7 @@ def trace(stored: StoredModel, text: str, seed: int = 0) -> Trace:
             f"The text has {len(tokens)} tokens, and the model {limit} positions. Trace a "
             "shorter text. `rtd score` takes any length."
         )
+    stored.warn_of_length(len(tokens))
     batch = Batch(tokens[None], np.ones_like(tokens)[None], types[None])
 
     @jax.jit

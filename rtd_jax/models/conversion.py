@@ -84,8 +84,8 @@ def write_network(
     (folder / "model.safetensors").chmod((folder / "config.json").stat().st_mode)
 
 
-def read_network(folder: Path) -> TrainedNetwork:
-    """Reads a model of any family, with its head. Every tensor is accounted for."""
+def read_body_spec(folder: Path) -> NetworkSpec:
+    """It needs only config.json, so a model can be refused before its weights are fetched."""
     config = read_object(folder / "config.json")
     with _blaming(folder / "config.json"):
         name = config.get("model_type", "bert")  # BERT's first releases predate the key
@@ -93,7 +93,12 @@ def read_network(folder: Path) -> TrainedNetwork:
             raise UserError(f"model_type is {name!r}. Use a model of: {', '.join(FAMILIES)}.")
         for key in ("quantization_config", "pruned_heads", "rope_scaling"):
             require(key, config.get(key) or None, None)
-        spec = FAMILIES[name].from_config(config)
+        return FAMILIES[name].from_config(config)
+
+
+def read_network(folder: Path) -> TrainedNetwork:
+    """Reads a model of any family, with its head. Every tensor is accounted for."""
+    spec, config = read_body_spec(folder), read_object(folder / "config.json")
     stored = read_tensors(folder)
     with _blaming(folder):
         tensors = standard_names(stored, spec.tensor_prefix, spec.tied_tensors)

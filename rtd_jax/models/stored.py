@@ -1,6 +1,7 @@
 """A trained model as it is held in memory, whether it came from a workdir or from transformers."""
 
 import hashlib
+import logging
 from dataclasses import dataclass
 
 import jax
@@ -9,10 +10,12 @@ import numpy as np
 from rtd_jax.checkpoints.metadata import Metadata
 from rtd_jax.checkpoints.metrics import MetricsLine
 from rtd_jax.checkpoints.workdir import RunRecord
-from rtd_jax.config.settings import Dtype
+from rtd_jax.config.settings import Dtype, FinetuneConfig
 from rtd_jax.data.batch import Params
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.models.spec import NetworkSpec
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,18 @@ class StoredRun:
     metrics: list[MetricsLine]
     params: Params  # all that the run trains, as its objective lays them out
 
+    @property
+    def shortfall(self) -> str | None:
+        """How far the run got, if that is not its end."""
+        config, steps = self.record.config, self.record.notes.steps
+        if steps is None and isinstance(config, FinetuneConfig):  # format 1 knew only the epochs
+            done, epochs = (
+                sum(x.get("split") == "heldout" for x in self.metrics),
+                config.train.epochs,
+            )
+            return f"step {self.step:,}, in epoch {done + 1} of {epochs}" if done < epochs else None
+        return f"step {self.step:,} of {steps:,}" if steps and self.step < steps else None
+
 
 @dataclass(frozen=True)
 class StoredModel:
@@ -43,6 +58,14 @@ class StoredModel:
     generator: TrainedNetwork | None = None  # only a pre-training workdir has both
     run: StoredRun | None = None  # None for a Hugging Face model
     dtype: Dtype = "float32"  # in which it scores, embeds and predicts
+
+    def warn_of_length(self, length: int) -> None:
+        if (trained := self.metadata.trained_positions) and length > trained:
+            log.warning(
+                f"{self.name} was trained on texts of up to {trained} tokens, and here it reads "
+                f"{length}. It has learned nothing about the later positions. To keep within "
+                f"them, fine-tune with --set train.sequence_length={trained}."
+            )
 
 
 def fingerprint(params: Params) -> str:

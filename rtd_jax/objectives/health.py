@@ -1,5 +1,6 @@
 """Signs, in a run's training figures, that one of the two networks is not learning."""
 
+import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -16,13 +17,22 @@ STALLED = (
     "guesses teach little. Try a new run with another optimizer.learning_rate or, in RTD, a lower "
     "objective.discriminator_weight."
 )
+WORSE_THAN_CHANCE = (
+    "the run is diverging: its guesses at tokens are far worse than blind ones. Try a new run with "
+    "a lower optimizer.learning_rate."
+)
 
 
 def diagnose(
-    lines: Sequence[Mapping[str, Any]], warmup_steps: int, generator_learns: bool = True
+    lines: Sequence[Mapping[str, Any]],
+    warmup_steps: int,
+    generator_learns: bool = True,
+    blind_loss: float = math.inf,
 ) -> list[str]:
     """Judges the last quarter of the run so far, once the warm-up is long past."""
     now = lines[-1]["step"]
+    if generator_learns and (lines[-1].get("generator_loss") or 0) > 2 * blind_loss:
+        return [WORSE_THAN_CHANCE]
     if now < max(3 * warmup_steps, 1000):
         return []
     lines = [line for line in lines if line.get("generator_loss") is not None]

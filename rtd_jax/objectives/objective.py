@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple
 import jax
 from jax import Array
 
+from rtd_jax.checkpoints.workdir import encoder_among
 from rtd_jax.config.combinations import require_defaults
 from rtd_jax.config.settings import OptimizerConfig, PretrainConfig, Sharing
 from rtd_jax.data.batch import Batch, Params, Vocabulary
@@ -27,12 +28,12 @@ from rtd_jax.training.objective import LossOutput, Sums
 class Networks(NamedTuple):
     """What an objective trains, as its workdir records it."""
 
-    specs: dict[str, NetworkSpec]  # the last is the encoder that the run is for
+    specs: dict[str, NetworkSpec]
     embeddings: Sharing = "shared"
 
     @property
     def encoder(self) -> NetworkSpec:
-        return [*self.specs.values()][-1]
+        return encoder_among(self.specs)
 
     @property
     def max_positions(self) -> int:

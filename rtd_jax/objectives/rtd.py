@@ -77,7 +77,7 @@ class ReplacedTokenDetection(PretrainObjective):
 
     @property
     def pair(self) -> PairSpec:
-        generator, discriminator = self.networks.specs.values()
+        generator, discriminator = self.networks.specs["generator"], self.networks.encoder
         return PairSpec(
             generator, discriminator, self.networks.embeddings, self.config.generator.kind
         )

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rtd_jax.config.parsing import flatten
-from rtd_jax.report.terminal import plain
+from rtd_jax.report.terminal import decimals, plain
 
 
 def figures(result: Mapping[str, Any]) -> Table:
@@ -23,7 +23,7 @@ def _spelt(value: Any) -> str:
     if isinstance(value, list | tuple):
         return ", ".join(map(_spelt, value))
     if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4f}"
+        return f"{value:,.0f}" if abs(value) >= 1000 else decimals(value, 4)
     if isinstance(value, int) and not isinstance(value, bool):
         return f"{value:,}"
     return "none" if value is None else str(value)

@@ -1,7 +1,7 @@
 """The README.md of an exported model.
 
 Whatever a user can have written stands in fenced JSON, where it cannot begin a line and so cannot
-close the fence. None of it reaches the YAML header.
+close the fence. Only a hub name reaches the YAML header.
 """
 
 import json
@@ -18,6 +18,7 @@ class Description(NamedTuple):
     pipeline: str
     summary: str
     remarks: Sequence[str]
+    base_model: str | None  # a hub name, which has only letters, digits and `/._-`
     labels: Sequence[str]
 
 
@@ -28,12 +29,14 @@ class Provenance(NamedTuple):
     step: int
     recipe: dict[str, Any]  # under dotted keys
     metrics: dict[str, Any]  # the last held-out line, if there is one
-    base_model: str | None
+    continues: bool  # from another model, whose path stays private
+    flatters: bool  # the last figures are on training data
 
 
 def model_card(model: Description, run: Provenance | None) -> str:
+    base = f"base_model: {json.dumps(model.base_model)}\n" if model.base_model else ""
     sections = [
-        f"---\nlibrary_name: transformers\npipeline_tag: {model.pipeline}\n"
+        f"---\nlibrary_name: transformers\n{base}pipeline_tag: {model.pipeline}\n"
         f"tags:\n- {model.family}\n- rtd-jax\n---",
         f"# {model.class_name}",
         model.summary,
@@ -44,12 +47,16 @@ def model_card(model: Description, run: Provenance | None) -> str:
     ]
     if model.labels:
         sections += ["## Labels", _fenced(model.labels)]
-    sections += _training(run) if run else ["Converted by rtd_jax, which did not train it."]
+    sections += (
+        _training(run, model.base_model)
+        if run
+        else ["Converted by rtd_jax, which did not train it."]
+    )
     return "\n\n".join(sections) + "\n"
 
 
-def _training(run: Provenance) -> list[str]:
-    recipe = {"base_model": run.base_model} | run.recipe
+def _training(run: Provenance, base_model: str | None) -> list[str]:
+    recipe = {"base_model": base_model} | run.recipe
     recipe = {
         key: value
         for key, value in recipe.items()
@@ -60,13 +67,13 @@ def _training(run: Provenance) -> list[str]:
         for name, value in run.metrics.items()
         if isinstance(value, float) and name != "time"
     }
-    sections = [
-        "## Training",
-        f"{run.method} with rtd_jax, for {run.step:,} steps.",
-        _fenced(recipe),
-    ]
+    origin = f"`{base_model}`" if base_model else "a local model"
+    start = f" It descends from {origin}." if run.continues else ""
+    sections = ["## Training", f"{run.method} with rtd_jax, for {run.step:,} steps.{start}"]
+    sections.append(_fenced(recipe))
     if figures:
-        sections += [f"## Held-out results at step {run.metrics['step']:,}", _fenced(figures)]
+        kind = "Results on its own training data" if run.flatters else "Held-out results"
+        sections += [f"## {kind} at step {run.metrics['step']:,}", _fenced(figures)]
     return sections
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from rtd_jax.report.charts import FIGURES, charts
 from rtd_jax.report.markup import Html, run_label, tag
 from rtd_jax.report.run_view import RunView, Token, finite
+from rtd_jax.report.terminal import decimals
 
 # How a report is known for one of ours, so it must stay the same from version to version.
 OPENING = "<!DOCTYPE html><!-- rtd_jax report -->"
@@ -137,4 +138,4 @@ def _setting(settings: Mapping[str, Any], key: str) -> str:
 def _spelt(value: Any) -> str:
     if (number := finite(value)) is None:
         return "–"
-    return f"{number:.3f}" if abs(number) < 1000 else f"{number:.4g}"
+    return decimals(number, 3) if abs(number) < 1000 else f"{number:.4g}"

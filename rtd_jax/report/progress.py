@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
-from rtd_jax.report.terminal import messages
+from rtd_jax.report.terminal import decimals, messages
 
 # The figures that a line of progress shows, where it has them.
 _SHOWN = {
@@ -60,12 +60,13 @@ class TrainingProgress:
 
     def show(self, line: Mapping[str, Any]) -> None:
         figures = "  ".join(
-            f"{label} {line[name]:.4f}"
+            f"{label} {decimals(line[name], 4)}"
             for name, label in _SHOWN.items()
             if line.get(name) is not None and (name == "loss" or not math.isnan(line[name]))
         )
         if line["split"] == "heldout":
-            messages.print(f"step {line['step']} held out:  {figures}", soft_wrap=True)
+            where = "on training data" if line.get("on_training_data") else "held out"
+            messages.print(f"step {line['step']} {where}:  {figures}", soft_wrap=True)
             return
         rate = line["tokens_per_second"]  # NaN if the only step so far was the one that compiles
         speed = f"{rate:,.0f} tokens/s" if rate > 0 else ""

@@ -20,6 +20,11 @@ def plain(text: str) -> str:
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def decimals(value: float, places: int) -> str:
+    """So many decimals, unless a small number would lose its digits to them."""
+    return f"{value:.3g}" if 0 < abs(value) < 10 ** (2 - places) else f"{value:.{places}f}"
+
+
 def shade(probability: float) -> Style:
     """From no colour, for a token that looks original, to red, for one that looks replaced."""
     if probability < 0.2:

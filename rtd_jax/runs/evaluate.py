@@ -2,20 +2,21 @@
 
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from rtd_jax.checkpoints.metrics import without_nan
+from rtd_jax.checkpoints.metrics import ON_TRAINING_DATA, MetricsLine, without_nan
 from rtd_jax.config.parsing import update
 from rtd_jax.config.settings import DataConfig
 from rtd_jax.data import preparing
-from rtd_jax.data.batch import Batch, Vocabulary
+from rtd_jax.data.batch import Batch, Params, Vocabulary
 from rtd_jax.data.corpus import Corpus, Stream
 from rtd_jax.data.packing import Rows
 from rtd_jax.inference.loading import load_model, stored_objective
-from rtd_jax.objectives.evaluation import Evaluation
+from rtd_jax.objectives.evaluation import Evaluation, Watcher
+from rtd_jax.objectives.objective import PretrainObjective
 from rtd_jax.runs.prepare import Sources, as_list, open_corpora, require_tokenizer
 from rtd_jax.storage.folder import Folder, Location
 from rtd_jax.training.parallel import DeviceLayout
@@ -33,9 +34,10 @@ def evaluate(model: Location, data: Sources, **reading: Any) -> dict[str, Any]:
     objective, params = stored_objective(stored)
     length = objective.config.train.sequence_length
     with tempfile.TemporaryDirectory() as scratch:
+        remark: MetricsLine = {}
         if texts := open_corpora(names):
             require_tokenizer(texts, names, stored.tokenizer, stored.name)
-            streams = _heldout(texts)
+            streams, remark = _heldout(texts)
         else:
             preparing.prepare(names, Folder(scratch), stored.tokenizer, settings)
             streams = [Corpus.open(Folder(scratch)).train]
@@ -43,25 +45,28 @@ def evaluate(model: Location, data: Sources, **reading: Any) -> dict[str, Any]:
         rows = _Sample(streams, length, objective.vocabulary)
         each = max(1, _TOKENS_PER_DEVICE // length)
         figures = Evaluation(objective, layout, rows.take, rows.count, each)(layout.place(params))
-    return without_nan({"step": stored.run.step if stored.run else None} | figures)
+    return without_nan({"step": stored.run.step if stored.run else None} | figures | remark)
 
 
 def heldout_evaluation(
-    trainer: Trainer, texts: Sequence[Corpus], length: int, most_rows: int
-) -> Evaluation:
-    objective: Any = trainer.objective
-    rows = _Sample(_heldout(texts), length, objective.vocabulary, most_rows)
-    return Evaluation(objective, trainer.layout, rows.take, rows.count, trainer.microbatch_size)
+    objective: PretrainObjective, trainer: Trainer, texts: Sequence[Corpus], watch: Watcher | None
+) -> Callable[[Params], MetricsLine]:
+    (streams, remark), config = _heldout(texts), objective.config
+    length, most = config.train.sequence_length, config.evaluation.rows
+    rows = _Sample(streams, length, objective.vocabulary, most)
+    figures = Evaluation(objective, trainer.layout, rows.take, rows.count, trainer.microbatch_size)
+    return lambda params: figures(params, watch) | remark
 
 
-def _heldout(texts: Sequence[Corpus]) -> list[Stream]:
+def _heldout(texts: Sequence[Corpus]) -> tuple[list[Stream], MetricsLine]:
+    """The streams to evaluate on, and what their figures must say of themselves."""
     if streams := [text.heldout for text in texts if text.heldout.tokens]:
-        return streams
+        return streams, {}
     log.warning(
         'No document was held out, so the "held-out" figures are on training text and flatter '
         "the model. Prepare more documents, or hold out a larger share of them."
     )
-    return [text.train for text in texts]
+    return [text.train for text in texts], {ON_TRAINING_DATA: True}
 
 
 class _Sample:

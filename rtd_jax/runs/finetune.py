@@ -25,7 +25,7 @@ from rtd_jax.models.network import Network
 from rtd_jax.models.stored import StoredModel, fingerprint
 from rtd_jax.nn.attention.choice import compute_for
 from rtd_jax.objectives.losses import mean
-from rtd_jax.runs.run import open_run
+from rtd_jax.runs.run import open_run, protect_inputs
 from rtd_jax.runs.task_data import TaskData, predictions_name, read_task_data
 from rtd_jax.storage.folder import Folder, Location
 from rtd_jax.tasks.batches import TaskBatches
@@ -84,7 +84,9 @@ def finetune(
     train, held_out = os.fspath(train), _sources(validation)
     if not held_out:
         raise UserError("Fine-tuning needs a validation file.")
+    protect_inputs(workdir, [train, *held_out, *_sources(test)])
     data = read_task_data(task, source.tokenizer, config, train, held_out, _sources(test))
+    source.warn_of_length(data.longest)
     tuner = _Tuner.of(source, data, config, _fingerprints(source, task, train, held_out[0], config))
 
     first, folder = config.seed, Folder(workdir)
@@ -141,7 +143,7 @@ class _Tuner:
         # Each folder holds the run of one seed, so more seeds can be added later.
         config = update(self.config, {"seed": seed, "train.seeds": 1})
         task, trainer, pieces = self.data.task, self.trainer, self.data.training[0]
-        (_, validation), *others = self.data.validation.items()
+        (name, validation), *others = self.data.validation.items()
 
         def batch(step: int, rows: slice) -> Batch:
             return Batch(*(part[rows] for part in self.batches.batch(seed, step, trainer.rows)))
@@ -150,7 +152,8 @@ class _Tuner:
             nonlocal task
             outputs, loss = _run_labelled(task, self._forward(params), validation)
             task = task.calibrate(validation, outputs)
-            return {"loss": loss} | task.score(validation, decode_cases(task, validation, outputs))
+            scores = task.score(validation, decode_cases(task, validation, outputs))
+            return {"loss": loss} | scores | self.data.remark(name)
 
         job = TrainingJob(
             trainer,
@@ -174,7 +177,7 @@ class _Tuner:
                 result["no_answer_threshold"] = task.spec.no_answer_threshold
             if others or self.data.test:
                 forward = self._forward(state.params)
-                result |= _further_results(task, forward, dict(others), self.data.test, folder)
+                result |= _further_results(task, forward, dict(others), self.data, folder)
         return result
 
     def _forward(self, params: Params) -> Forward:
@@ -182,7 +185,15 @@ class _Tuner:
         return Forward(self.objective.model.spec, self.trainer.layout.to_host(params))
 
     def _notes(self, task: Task) -> Metadata:
-        return Metadata(task.spec.sequence_length, task=task.spec, base_model=self.source.name)
+        known = self.source.metadata
+        return Metadata(
+            sequence_length=task.spec.sequence_length,
+            task=task.spec,
+            trained_positions=known.positions_after(self.data.longest),
+            hub_name=known.hub_name,
+            steps=self.trainer.steps,
+            base_model=self.source.name,
+        )
 
 
 def _run_labelled(
@@ -199,19 +210,19 @@ def _further_results(
     task: Task,
     forward: Forward,
     validation: dict[str, list[EncodedExample]],
-    test: dict[str, list[EncodedExample]],
+    data: TaskData,
     folder: Folder,
 ) -> Result:
     """Scores every other file that has targets, and writes the predictions for test files."""
     files: dict[str, Result] = {}
-    for source, cases in (validation | test).items():
+    for source, cases in (validation | data.test).items():
         if all(case.example.target is not None for case in cases):
             outputs, loss = _run_labelled(task, forward, cases)
             predictions = decode_cases(task, cases, outputs)
-            files[source] = {"loss": loss} | task.score(cases, predictions)
+            files[source] = {"loss": loss} | task.score(cases, predictions) | data.remark(source)
         else:
             predictions, files[source] = decode_cases(task, cases, run_cases(forward, cases)), {}
-        if source in test:
+        if source in data.test:
             text = (
                 submission([case.example for case in cases], predictions)
                 if task.spec.name in GLUE
@@ -224,34 +235,37 @@ def _further_results(
 
 
 def _over_seeds(results: list[Result]) -> Result:
-    """Each score's median, with its sample standard deviation under `spread`."""
     if len(results) == 1:
         return {}
+    files = {
+        source: first | _medians([result["files"][source] for result in results])
+        for source, first in results[0].get("files", {}).items()
+    }
+    return _medians(results) | ({"files": files} if files else {}) | {"seeds": results}
+
+
+def _medians(results: list[Result]) -> Result:
+    """Each score's median, with its sample standard deviation under `spread`."""
     scores = {
         name: [result[name] for result in results]
         for name in results[0]
         if name != "no_answer_threshold" and all(isinstance(r[name], float) for r in results)
     }
-    return {name: float(np.median(values)) for name, values in scores.items()} | {
-        "spread": {name: float(np.std(values, ddof=1)) for name, values in scores.items()},
-        "seeds": results,
-    }
+    spread = {name: float(np.std(values, ddof=1)) for name, values in scores.items()}
+    medians = {name: float(np.median(values)) for name, values in scores.items()}
+    return medians | ({"spread": spread} if spread else {})
 
 
 def _fingerprints(
     source: StoredModel, task: str, train: str, validation: str, config: FinetuneConfig
 ) -> dict[str, str]:
-    inputs = {
+    return {
         "task": task,
         "model": fingerprint(source.network.params),
         "tokenizer": source.tokenizer.fingerprint,
         "train": describe_sources([train], config.data),
         "validation": describe_sources([validation], config.data),
     }
-    if inputs["train"] == inputs["validation"]:
-        split = f" Name a split, as in {train}:validation." if train.startswith("tfds:") else ""
-        log.warning(f"{validation} is the training data, so its scores will flatter.{split}")
-    return inputs
 
 
 def _sources(given: Location | Sequence[Location] | None) -> list[str]:

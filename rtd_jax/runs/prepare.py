@@ -50,7 +50,7 @@ def train_tokenizer(
     config = update(TokenizerConfig(), chosen)
     data = _settings(reading, unused={"deduplicate", "heldout_share", "weights"})
     folder = Folder(out)
-    folder.require_empty()
+    preparing.make_room(folder)
     tokenizer, report = tokenizer_training.train_tokenizer(_text(sources), config, data)
     tokenizer.save(folder.path)
     for name in Tokenizer.FILES:

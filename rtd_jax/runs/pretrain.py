@@ -13,7 +13,7 @@ import jax
 from rtd_jax.checkpoints.metadata import Metadata
 from rtd_jax.checkpoints.workdir import RunRecord
 from rtd_jax.config.recipes import Recipe, load_recipe
-from rtd_jax.config.settings import PretrainConfig
+from rtd_jax.config.settings import PretrainConfig, TokenizerConfig
 from rtd_jax.data.batch import Params, Vocabulary
 from rtd_jax.data.corpus import Corpus
 from rtd_jax.data.order import TrainingBatches
@@ -36,7 +36,7 @@ from rtd_jax.runs.prepare import (
     prepare_for_run,
     require_tokenizer,
 )
-from rtd_jax.runs.run import Run, open_run
+from rtd_jax.runs.run import Run, open_run, protect_inputs
 from rtd_jax.runs.sentences import keep_sentences
 from rtd_jax.storage.folder import Folder, Location
 from rtd_jax.training import hosts
@@ -94,7 +94,7 @@ def pretrain(
 
         # The loop.
         job = _job(objective, corpora, run.folder)
-        record = _record(recipe, objective, corpora, start)
+        record = _record(recipe, objective, corpora, start, run)
         _, figures = run.train(job, record, tokenizer, start.weights if start else None)
     return figures
 
@@ -153,6 +153,7 @@ def _check(
         )
     if any(Folder(workdir).path == Path(name).absolute() for name in sources):
         raise UserError(f"{workdir} is both the data and the workdir. Give the run its own folder.")
+    protect_inputs(workdir, sources)
     find_platform(recipe.hardware.platform)
     rows_per_device(recipe.train.batch_size, jax.device_count())
     if not init and not generator:
@@ -167,7 +168,13 @@ def _starting_point(
         networks, weights = objective_class(recipe).from_pretrained(recipe, model, generator)
         require_positions(networks, recipe.train.sequence_length)
         names = [each.name if each else None for each in (model, generator)]
-        notes = Metadata(init=names[0], init_generator=names[1])
+        notes = Metadata(init=names[0], init_generator=names[1], trained_positions=1)
+        if model:
+            known = model.metadata
+            notes = replace(
+                notes, trained_positions=known.trained_positions, hub_name=known.hub_name
+            )
+            log.info("The model brings its own sizes. Those in model.* only scale its generator.")
         return StartingPoint(networks, first.tokenizer, weights, fingerprint(weights), notes)
     if (earlier := run.earlier) and (earlier.notes.init or earlier.notes.init_generator):
         # The run needs that model no more, so it resumes even if the model is gone.
@@ -210,26 +217,45 @@ def _record(
     objective: PretrainObjective,
     corpora: Sequence[Corpus],
     start: StartingPoint | None,
+    run: Run,
 ) -> RunRecord:
     inputs = {
         "tokenizer": corpora[0].tokenizer.fingerprint,
         "corpus": ", ".join(corpus.train.fingerprint for corpus in corpora),
         "init": start.fingerprint if start else "none",
     }
+    length, origin = recipe.train.sequence_length, start.notes if start else None
+    made_here = not start and corpora[0].train.folder.path == run.folder.path / "corpus"
+    given = run.earlier.notes.given_tokenizer if run.earlier else not made_here
     notes = replace(
-        start.notes if start else Metadata(),
-        sequence_length=recipe.train.sequence_length,
+        origin or Metadata(),
+        sequence_length=length,
         electric_rate=recipe.objective.selection_rate if objective.gives_energies else None,
+        trained_positions=origin.positions_after(length) if origin else length,
+        steps=recipe.train.steps,
+        given_tokenizer=given,
         embeddings=objective.networks.embeddings,
     )
+    if given:
+        recipe = _with_given_tokenizer(recipe, corpora[0].tokenizer)
     specs = {name: spec_to_json(spec) for name, spec in objective.networks.specs.items()}
     return RunRecord(recipe, specs, inputs, notes)
+
+
+def _with_given_tokenizer(recipe: PretrainConfig, tokenizer: Tokenizer) -> PretrainConfig:
+    """The settings as they truly are, for the record."""
+    usual, asked, found = (vars(x) for x in (TokenizerConfig(), recipe.tokenizer, tokenizer.config))
+    if unmet := [f"tokenizer.{k}={x}" for k, x in asked.items() if x not in (usual[k], found[k])]:
+        log.warning(f"{' and '.join(unmet)}: no effect, since the tokenizer is {tokenizer.name}.")
+    return replace(recipe, tokenizer=tokenizer.config)
 
 
 def _job(objective: PretrainObjective, corpora: Sequence[Corpus], folder: Folder) -> TrainingJob:
     recipe, train = objective.config, objective.config.train
     rows = [Rows(corpus.train, train.sequence_length, objective.vocabulary) for corpus in corpora]
-    batches = TrainingBatches(rows, recipe.data.weights, train.batch_size, recipe.seed)
+    batches = TrainingBatches(
+        rows, recipe.data.weights, train.batch_size, recipe.seed, train.random_token_types
+    )
     trainer = make_trainer(objective)
 
     trained = trainer.function.trained(trainer.shapes.params)
@@ -240,19 +266,21 @@ def _job(objective: PretrainObjective, corpora: Sequence[Corpus], folder: Folder
         f"{jax.default_backend().upper()} device(s): {train.steps:,} steps of {train.batch_size} "
         f"rows of {train.sequence_length} tokens, which is {passes} passes over the text."
     )
-    evaluation = heldout_evaluation(trainer, corpora, train.sequence_length, recipe.evaluation.rows)
+    summed = recipe.objective.reduction == "sum"
     keep = partial(keep_sentences, folder, corpora[0].tokenizer) if hosts.is_primary() else None
     return TrainingJob(
         trainer,
         recipe,
         batches.batch,
-        partial(evaluation, watch=keep),
+        heldout_evaluation(objective, trainer, corpora, keep),
         evaluate_every=recipe.evaluation.every_steps,
         max_skipped_steps=train.max_skipped_steps,
         tokens_per_step=train.batch_size * train.sequence_length,
         diagnose=partial(
             diagnose,
             warmup_steps=warmup_steps(recipe.optimizer, train.steps),
+            blind_loss=math.log(objective.vocabulary.size)
+            * (train.sequence_length if summed else 1),
             generator_learns=recipe.generator.kind not in ("uniform", "frozen"),
         ),
     )

@@ -8,8 +8,8 @@ from dataclasses import asdict, replace
 from pathlib import PurePosixPath
 from typing import Any
 
-from rtd_jax.checkpoints.metrics import MetricsLine, read_metrics
-from rtd_jax.checkpoints.workdir import RunRecord, is_workdir, kind_of, read_record
+from rtd_jax.checkpoints.metrics import ON_TRAINING_DATA, MetricsLine, read_metrics
+from rtd_jax.checkpoints.workdir import RunRecord, encoder_among, is_workdir, kind_of, read_record
 from rtd_jax.config.parsing import flatten
 from rtd_jax.config.settings import FinetuneConfig, PretrainConfig
 from rtd_jax.errors import UserError, reading_stored
@@ -109,7 +109,7 @@ def _course(
     record: RunRecord, lines: Sequence[MetricsLine]
 ) -> tuple[list[str], bool, dict[str, Any]]:
     """What was trained and how far, whether that is the end, and the defaults for such a run."""
-    config, [*_, network] = record.config, record.networks.values()
+    config, network = record.config, encoder_among(record.networks)
     if isinstance(config, PretrainConfig):
         work, unit, planned = "pre-training", "steps", config.train.steps
         done, defaults = lines[-1]["step"] if lines else 0, asdict(PretrainConfig())
@@ -135,6 +135,8 @@ def _warnings(lines: Sequence[MetricsLine]) -> list[str]:
             for warning in line["warnings"]:
                 first_steps.setdefault(str(warning), line["step"])
     warnings = [f"At step {step:,}: {warning}" for warning, step in first_steps.items()]
+    if any(line.get(ON_TRAINING_DATA) for line in lines):
+        warnings.append('The "held-out" figures are on training data, and flatter the model.')
     if skips := [line for line in lines if finite(line.get("skipped_steps"))]:
         warnings.append(
             f"{skips[-1]['skipped_steps']:,} step(s) were skipped, the first by step "

@@ -1,7 +1,7 @@
 """What pre-training and fine-tuning share: holding a workdir, resuming, and running the loop."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -11,6 +11,10 @@ from rtd_jax.checkpoints.saving import Checkpoints
 from rtd_jax.checkpoints.workdir import RunRecord
 from rtd_jax.config.settings import PretrainConfig, RunConfig
 from rtd_jax.data.batch import Params
+from rtd_jax.data.corpus import is_corpus
+from rtd_jax.data.reading.files import find_files
+from rtd_jax.data.reading.log import ReadLog
+from rtd_jax.data.reading.tfds import is_tfds
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import UserError
 from rtd_jax.report.progress import TrainingProgress
@@ -48,8 +52,15 @@ def open_run(location: Location, config: RunConfig) -> Iterator["Run"]:
         if hosts.on_primary(take):
             _require_shared(folder, "config.json")
             earlier = workdir.read_record(folder)
-            workdir.require_same_recipe(folder, earlier.config, config)
+            workdir.require_same_recipe(folder, earlier, config)
         yield Run(folder, earlier, checks[0] if checks else lambda: None)
+
+
+def protect_inputs(location: Location, sources: Iterable[str]) -> None:
+    """Refuses sources that a run in this workdir would write over."""
+    for source in sources:
+        if not is_tfds(source) and not is_corpus(source):
+            workdir.require_outside(Folder(location), find_files(source, ReadLog()))
 
 
 @dataclass(frozen=True)
@@ -70,7 +81,7 @@ class Run:
         Gives the final state and its held-out figures.
         """
         if self.earlier:
-            workdir.require_same_inputs(self.folder, self.earlier.inputs, record.inputs)
+            workdir.require_same_inputs(self.folder, self.earlier, record)
         checkpoints = Checkpoints(self.folder / "checkpoints", job.config.checkpoint.keep)
         step = hosts.on_primary(lambda: checkpoints.latest_sound(tidy=True))
         hosts.on_primary(lambda: self._describe(record, tokenizer))

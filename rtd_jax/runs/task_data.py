@@ -3,15 +3,17 @@
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
+from typing import Any
 
 from rtd_jax.checkpoints.metadata import TaskSpec
+from rtd_jax.checkpoints.metrics import ON_TRAINING_DATA
 from rtd_jax.config.settings import FinetuneConfig
 from rtd_jax.data.pieces import Piece
 from rtd_jax.data.reading import ReadLog
 from rtd_jax.data.tokenizer import HIGH_UNKNOWN_RATE, Tokenizer
-from rtd_jax.errors import UserError
+from rtd_jax.errors import UserError, choose
 from rtd_jax.tasks.catalog import task_class
 from rtd_jax.tasks.examples import Example
 from rtd_jax.tasks.glue import GLUE, submission_name
@@ -27,6 +29,15 @@ class TaskData:
     validation: dict[str, list[EncodedExample]]  # by source
     test: dict[str, list[EncodedExample]]
     counts: dict[str, dict[str, int]]  # each source's `examples`, and how many were `truncated`
+    trained_on: set[str]  # the validation and test sources that are mostly training examples
+
+    @property
+    def longest(self) -> int:
+        return max(len(piece.tokens) for piece in self.training[0])
+
+    def remark(self, source: str) -> dict[str, Any]:
+        """What a source's scores must say of themselves."""
+        return {ON_TRAINING_DATA: True} if source in self.trained_on else {}
 
 
 def read_task_data(
@@ -56,23 +67,59 @@ def read_task_data(
 
     _require_distinct_outputs(name, test)
     blank = TaskSpec(name, length, data.window_overlap, data.max_answer_tokens)
+    blank = replace(blank, positive_label=data.positive_label)
     examples, spec = read(train, blank, labelled=True)
     task = kind(spec, tokenizer).fit(examples)
     if data.swap_pairs and len(spec.text_fields) != 2:
         raise UserError("data.swap_pairs is for tasks on pairs of texts. Leave it at False.")
-    if spec.text_fields:
-        columns = " and ".join(map(repr, spec.text_fields))
-        log.info("Learning %r from %s.", spec.label_field, columns)
+    _describe(task, examples[0])
     versions = [encode(train, examples)]
     if data.swap_pairs:
         versions.append(task.encode([each._replace(texts=each.texts[::-1]) for each in examples]))
     training = [[piece for case in cases for piece in case.pieces] for cases in versions]
     _warn_of_unknown_tokens(train, training[0], tokenizer)
     held_out, unseen = (
-        {source: encode(source, read(source, spec, labelled)[0]) for source in sources}
+        {
+            source: encode(
+                source, _without_placeholders(task, read(source, spec, labelled)[0], labelled)
+            )
+            for source in sources
+        }
         for sources, labelled in [(validation, True), (test, False)]
     )
-    return TaskData(task, training, held_out, unseen, counts)
+    seen, trained_on = {example.texts for example in examples}, set()
+    for source, cases in (held_out | unseen).items():
+        if 2 * (shared := sum(case.example.texts in seen for case in cases)) > len(cases):
+            split = f" Name a split, as in {train}:validation." if train.startswith("tfds:") else ""
+            log.warning(
+                f"{shared:,} of the {len(cases):,} examples in {source} are training data, so its "
+                f"scores will flatter.{split}"
+            )
+            trained_on.add(source)
+    return TaskData(task, training, held_out, unseen, counts, trained_on)
+
+
+def _describe(task: Task, first: Example) -> None:
+    """Shows how the training file was read, and checks the positive label against it."""
+    spec, labels = task.spec, task.labels
+    if spec.text_fields:
+        log.info(
+            "Learning %r from %s.", spec.label_field, " and ".join(map(repr, spec.text_fields))
+        )
+    log.info(f"The first example, at {first.origin}, was read as: {task.spell(first):.300}")
+    if spec.positive_label is not None and not task.has_positive_label:
+        raise UserError("data.positive_label is for classification with two labels.")
+    if task.has_positive_label:
+        positive = spec.positive_label or labels[1]
+        if task.class_of(positive) is None:
+            choose("data.positive_label", positive, dict.fromkeys(labels))
+        log.info(f"F1 is that of the label {positive!r}, which data.positive_label chooses.")
+
+
+def _without_placeholders(task: Task, examples: list[Example], labelled: bool) -> list[Example]:
+    if labelled or not all(task.is_placeholder(each.target) for each in examples):
+        return examples
+    return [each._replace(target=None) for each in examples]
 
 
 def predictions_name(task: str, source: str) -> str:

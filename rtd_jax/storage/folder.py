@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
 import time
 import uuid
 from collections.abc import Iterator
@@ -48,6 +49,19 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+@contextmanager
+def plainly_named(path: Path) -> Iterator[Path]:
+    """Another name for a folder, for libraries that take the `[` or `*` in a path for a pattern."""
+    with tempfile.TemporaryDirectory(prefix="rtd-") as scratch:
+        (link := Path(scratch, "folder")).symlink_to(path)
+        yield link
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 class Folder:
     """A local or remote folder. Names are relative to it, with forward slashes."""
 
@@ -57,7 +71,7 @@ class Folder:
         self.location = os.fspath(location).rstrip("/") or os.fspath(location)
         self.remote = is_remote(location)
         if self.remote:
-            self._store, self._prefix = _connect(self.location)
+            self._store, self._prefix = open_store(self.location)
             root, _, inside = self.location.partition("://")[2].partition("/")
             # Mirrors nest as their folders do, so a subfolder finds what its parent has fetched.
             bucket = hashlib.sha256(self.location.removesuffix(inside).rstrip("/").encode())
@@ -125,7 +139,7 @@ class Folder:
     def write(self, name: str, text: str) -> None:
         """Replaces a file at once: a reader sees the old text or the new, never a part."""
         with replacing(self.path / name) as scratch:
-            scratch.write_text(text, encoding="utf-8")
+            scratch.write_text(text, encoding="utf-8", errors="backslashreplace")  # for paths
         self.push(name)
 
     def write_json(self, name: str, value: Any) -> None:
@@ -195,7 +209,7 @@ def _raise_unless_absent(error: Exception) -> None:
         raise error
 
 
-def _connect(url: str) -> tuple[Any, str]:
+def open_store(url: str) -> tuple[Any, str]:
     import fsspec  # here, since most runs have no remote folder
 
     try:

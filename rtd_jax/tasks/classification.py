@@ -12,7 +12,15 @@ from rtd_jax.checkpoints.metadata import TaskSpec
 from rtd_jax.config.settings import TaskConfig
 from rtd_jax.data.reading import ReadLog
 from rtd_jax.errors import UserError
-from rtd_jax.tasks.examples import Example, distinct_labels, label_key, spell_label, unknown_label
+from rtd_jax.tasks.examples import (
+    Example,
+    distinct_labels,
+    is_missing,
+    label_key,
+    spell_label,
+    unknown_label,
+    warn_of_odd_labels,
+)
 from rtd_jax.tasks.glue import GLUE
 from rtd_jax.tasks.metrics import classification_scores
 from rtd_jax.tasks.tables import read_rows
@@ -34,7 +42,7 @@ class Classification(Task):
         cls, source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog, *, labelled: bool
     ) -> tuple[list[Example], TaskSpec]:
         examples, spec = read_rows(source, spec, config, log, labelled=labelled)
-        if not labelled and all(example.target in (None, "") for example in examples):
+        if not labelled and all(is_missing(example.target) for example in examples):
             return [example._replace(target=None) for example in examples], spec
         glue = GLUE.get(spec.name)
         aliases = dict(zip(glue.other_labels, glue.labels, strict=True)) if glue else {}
@@ -53,6 +61,7 @@ class Classification(Task):
                 f"Every example in {file} has the label {labels[0]!r}. Add examples of another, "
                 "or name the right column with --set data.label_field=NAME."
             )
+        warn_of_odd_labels(examples)
         uses = Counter(label_key(example.target) for example in examples)
         lone = [example for example in examples if uses[label_key(example.target)] == 1]
         if lone and len(examples) > _FEW_EXAMPLES:
@@ -78,7 +87,12 @@ class Classification(Task):
     ) -> dict[str, float]:
         truth = [case.pieces[0].targets[0] for case in cases]
         predicted = [self.labels.index(each["label"]) for each in predictions]
-        return classification_scores(truth, predicted, len(self.labels))
+        positive = self.class_of(self.spec.positive_label or self.labels[-1])
+        return classification_scores(truth, predicted, len(self.labels), positive or 0)
+
+    @property
+    def has_positive_label(self) -> bool:
+        return len(self.labels) == 2
 
     def _target(self, example: Example) -> np.int32 | None:
         if example.target is None:

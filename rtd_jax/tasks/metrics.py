@@ -4,16 +4,21 @@ import re
 import string
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
+from rtd_jax.data.reading.decoding import nfc
+
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
+_PLACE_FIRST = re.compile(r"(?P<place>[BIESLUMW]|[bieslumw](?=[-_]))([-_](?P<kind>.*))?")
+_PLACE_LAST = re.compile(r"(?P<kind>.+)[-_](?P<place>[BIESLUMW])")
 
 
 def classification_scores(
-    truth: Sequence[int], predicted: Sequence[int], classes: int
+    truth: Sequence[int], predicted: Sequence[int], classes: int, positive: int = 1
 ) -> dict[str, float]:
-    """`f1` is that of the second of two classes, or else the mean over the classes that occur."""
+    """`f1` is the positive class's, of two, or else the mean over the classes that occur."""
     true, said = np.asarray(truth), np.asarray(predicted)
     hits, have, given = (
         np.bincount(labels, minlength=classes).astype(float)
@@ -24,7 +29,7 @@ def classification_scores(
     spread = np.sqrt((count**2 - have @ have) * (count**2 - given @ given))
     return {
         "accuracy": _ratio(hits.sum(), count),
-        "f1": float(f1[1] if classes == 2 else f1[have + given > 0].mean()),
+        "f1": float(f1[positive] if classes == 2 else f1[have + given > 0].mean()),
         "matthews": _ratio(hits.sum() * count - have @ given, spread),
     }
 
@@ -38,15 +43,20 @@ def regression_scores(truth: Sequence[float], predicted: Sequence[float]) -> dic
     }
 
 
+@lru_cache(maxsize=2**12)
 def split_tag(tag: str) -> tuple[str, str]:
     """A tag's place in its entity, and the entity's type: `B-CASE-NO` gives `B` and `CASE-NO`.
 
-    BILOU and BMES are read as IOBES. The place is empty for a tag of no such scheme.
+    The place may also follow the type. BILOU, BMES and BMEWO are read as IOBES. The place is empty
+    for a tag of no such scheme.
     """
-    place, _, kind = tag.partition("-")
-    if tag != "O" and place not in tuple("BIESLUM"):
+    if tag in ("O", "o"):
+        return "O", ""
+    found = _PLACE_FIRST.fullmatch(tag) or _PLACE_LAST.fullmatch(tag)
+    if not found:
         return "", tag
-    return {"L": "E", "U": "S", "M": "I"}.get(place, place), kind
+    place = found["place"].upper()
+    return {"L": "E", "U": "S", "W": "S", "M": "I"}.get(place, place), found["kind"] or ""
 
 
 def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
@@ -82,7 +92,7 @@ def tagging_scores(
 
 def answer_words(answer: str) -> list[str]:
     """The words that SQuAD compares: in lower case, with no ASCII punctuation and no articles."""
-    return re.sub(r"\b(an?|the)\b", " ", answer.lower().translate(_PUNCTUATION)).split()
+    return re.sub(r"\b(an?|the)\b", " ", nfc(answer).lower().translate(_PUNCTUATION)).split()
 
 
 def answer_scores(answers: Sequence[str], predicted: str) -> tuple[float, float]:

@@ -15,14 +15,15 @@ from rtd_jax.config.settings import TaskConfig
 from rtd_jax.data.batch import Batch
 from rtd_jax.data.pieces import IGNORED, Piece
 from rtd_jax.data.reading import ReadLog
-from rtd_jax.data.reading.readers import format_of
+from rtd_jax.data.reading.decoding import nfc, places_in
+from rtd_jax.data.reading.readers import format_of, read_table
+from rtd_jax.data.reading.table import ID_NAMES
 from rtd_jax.data.tokenizer import Encoded
 from rtd_jax.errors import UserError
 from rtd_jax.nn.attention.mask import same_piece
 from rtd_jax.tasks.examples import Example
 from rtd_jax.tasks.metrics import answer_scores
 from rtd_jax.tasks.squad import read_questions
-from rtd_jax.tasks.tables import read_rows
 from rtd_jax.tasks.task import EncodedExample, Outputs, Prediction, Task
 
 _MAX_QUESTION_TOKENS = 64
@@ -31,7 +32,7 @@ _CONTEXTS_AT_ONCE = 1024
 
 class _ContextWindow(NamedTuple):
     context: slice  # of the piece's tokens
-    offsets: np.ndarray  # [N, 2] the characters of each of those
+    offsets: np.ndarray  # [N, 2] the characters of each of those, in the context as given
 
 
 class _Span(NamedTuple):
@@ -70,7 +71,9 @@ class QuestionAnswering(Task):
             some = examples[first : first + _CONTEXTS_AT_ONCE]
             questions = self.tokenizer.encode([example.texts[0] for example in some])
             texts = list({example.texts[1] for example in some})
-            contexts = dict(zip(texts, self.tokenizer.encode_with_offsets(texts), strict=True))
+            contexts = dict(
+                zip(texts, self.tokenizer.encode_with_offsets(list(map(nfc, texts))), strict=True)
+            )
             for example, question in zip(some, questions, strict=True):
                 cases.append(self._case(example, question, contexts[example.texts[1]], room))
         return cases
@@ -126,8 +129,24 @@ class QuestionAnswering(Task):
     def read_inputs(self, source: str, config: TaskConfig, log: ReadLog) -> list[Example]:
         if format_of(source, config) not in ("csv", "tsv"):
             return super().read_inputs(source, config, log)
-        spec = replace(self.spec, text_fields=("question", "context"), label_field=None)
-        return read_rows(source, spec, config, log, labelled=False)[0]
+        table = read_table(source, config, log)
+        question = table.require(config.text_field or "question", "data.text_field")
+        context = table.require("context", "data.pair_field")
+        name = next(filter(None, map(table.find, ID_NAMES)), "")
+        return [
+            Example(origin, (row[question], row[context]), id=row.get(name, "").strip() or None)
+            for origin, row in table.raw_records()
+        ]
+
+    def split(self, text: str, *, is_line: bool = False) -> tuple[str, ...]:
+        return tuple(text.split("\t")) if is_line else (text,)
+
+    def composed(self, texts: tuple[str, ...]) -> tuple[str, ...]:
+        """The context stays as it was given, since the answer's offsets point into it."""
+        return (*(nfc(question).strip() for question in texts[:1]), *texts[1:])
+
+    def spell(self, example: Example) -> str:
+        return super().spell(example._replace(target=list(example.target.texts)))
 
     @property
     def text_counts(self) -> list[int]:
@@ -138,6 +157,7 @@ class QuestionAnswering(Task):
     ) -> EncodedExample:
         kept = question[: min(_MAX_QUESTION_TOKENS, room // 2)]
         answer = _answer_tokens(example, context)
+        offsets = places_in(example.texts[1])[context.offsets]
         pieces, windows, answer_fits = [], [], not answer
         for window in self.windows(len(context.ids), room - len(kept)):
             tokens, types = self.tokenizer.add_special_tokens(
@@ -155,7 +175,7 @@ class QuestionAnswering(Task):
                 targets[ends, [0, 1]] = 1
                 answer_fits |= holds
             pieces.append(Piece(tokens, types, targets))
-            windows.append(_ContextWindow(inside, context.offsets[window.start : window.stop]))
+            windows.append(_ContextWindow(inside, offsets[window.start : window.stop]))
         return EncodedExample(
             example, pieces, windows, len(kept) < len(question) or not answer_fits
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from jax import Array
@@ -14,7 +14,7 @@ from rtd_jax.data.reading.log import ReadLog
 from rtd_jax.data.reading.numbers import parse_numbers
 from rtd_jax.errors import UserError
 from rtd_jax.nn.attention.mask import piece_positions
-from rtd_jax.tasks.examples import Example
+from rtd_jax.tasks.examples import Example, is_missing
 from rtd_jax.tasks.metrics import regression_scores
 from rtd_jax.tasks.tables import read_rows
 from rtd_jax.tasks.task import EncodedExample, Outputs, Prediction, Task
@@ -34,7 +34,7 @@ class Regression(Task):
         cls, source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog, *, labelled: bool
     ) -> tuple[list[Example], TaskSpec]:
         examples, spec = read_rows(source, spec, config, log, labelled=labelled)
-        if not labelled and all(example.target in (None, "") for example in examples):
+        if not labelled and all(is_missing(example.target) for example in examples):
             return [example._replace(target=None) for example in examples], spec
         values = parse_numbers([(each.origin, each.target) for each in examples], config.decimal)
         return [e._replace(target=value) for e, value in zip(examples, values, strict=True)], spec
@@ -75,6 +75,9 @@ class Regression(Task):
     ) -> dict[str, float]:
         truth = [case.example.target for case in cases]
         return regression_scores(truth, [each["value"] for each in predictions])
+
+    def is_placeholder(self, target: Any) -> bool:
+        return target == -1
 
     def in_target_units(self, params: Params) -> tuple[TaskSpec, Params]:
         output = {name: self.spec.target_scale * x for name, x in params["head"]["output"].items()}

@@ -55,7 +55,7 @@ def _questions(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _example(origin: Origin, context: str, question: Any, labelled: bool) -> Example:
-    texts = nfc(_field(question, "question", str)).strip(), nfc(context)
+    texts = nfc(_field(question, "question", str)).strip(), context
     name = question.get("qid", question.get("id"))
     known = labelled or "answers" in question
     return Example(

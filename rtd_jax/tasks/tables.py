@@ -10,9 +10,9 @@ from typing import Any
 from rtd_jax.checkpoints.metadata import TaskSpec
 from rtd_jax.config.settings import TaskConfig
 from rtd_jax.data.reading import Origin, ReadLog, Table, format_of, read_lines, read_table
-from rtd_jax.data.reading.table import TEXT_NAMES, fold
+from rtd_jax.data.reading.table import ID_NAMES, TEXT_NAMES, fold
 from rtd_jax.errors import UserError
-from rtd_jax.tasks.examples import Example
+from rtd_jax.tasks.examples import Example, is_missing
 from rtd_jax.tasks.glue import COLA_COLUMNS, GLUE
 
 _PAIR_NAMES = (
@@ -26,7 +26,6 @@ _PAIR_NAMES = (
     ("question", "sentence"),
 )
 _LABEL_NAMES = ("labels", "class", "category", "sentiment", "target", "score", "rating", "value")
-_ID_NAMES = ("index", "idx", "id")
 _TEXT_HEADER = re.compile(r'(^|\t)[ "]*(sentence|text)[ "]*(\t|$)', re.IGNORECASE)
 
 
@@ -42,13 +41,15 @@ def read_rows(
             f"{table.origin}: the column {label!r} cannot be both the text and the label. "
             "Name them with --set data.text_field=NAME and --set data.label_field=NAME."
         )
-    id_column = next(filter(None, map(table.find, _ID_NAMES)), None)
+    if not (config.text_field or spec.text_fields or spec.name in GLUE):
+        table.require_header(log)
+    id_column = next(filter(None, map(table.find, ID_NAMES)), None)
     examples = [
         Example(
             origin,
             tuple(_text(fields[column], column, origin, log) for column in texts),
             None if label is None else "" if fields[label] is None else fields[label],
-            None if id_column is None else str(fields[id_column]),
+            None if id_column is None or is_missing(fields[id_column]) else str(fields[id_column]),
         )
         for origin, fields in table
     ]
@@ -60,8 +61,10 @@ def only_column(table: Table, names: Sequence[str], setting: str, besides: Seque
     others = [
         column
         for column in table.columns
-        if column not in besides and column not in map(table.find, _ID_NAMES)
+        if column not in besides and column not in map(table.find, ID_NAMES)
     ]
+    if setting == "text":  # a name is not enough: `article` may hold an article's number
+        others = [column for column in others if not _holds_ids(table, column)] or others
     found = [column for column in map(table.find, names) if column in others] or others
     if len(found) != 1:
         raise UserError(
@@ -70,6 +73,11 @@ def only_column(table: Table, names: Sequence[str], setting: str, besides: Seque
             "A CSV or TSV file needs a header row."
         )
     return str(found[0])
+
+
+def _holds_ids(table: Table, column: str) -> bool:
+    cells = [str(cell).strip() for cell in table.sample(column) if not is_missing(cell)]
+    return fold(column) != "text" and all(re.fullmatch(r"[!-~]*\d[!-~]*", cell) for cell in cells)
 
 
 def _open(source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog) -> Table:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,10 +14,11 @@ from rtd_jax.data.pieces import IGNORED, Piece
 from rtd_jax.data.reading import Origin, ReadLog
 from rtd_jax.data.reading.readers import read_table
 from rtd_jax.errors import UserError
-from rtd_jax.tasks.conll import read_tagged_sentences
+from rtd_jax.tasks.conll import read_conll
 from rtd_jax.tasks.examples import Example, distinct_labels, label_key, unknown_label
 from rtd_jax.tasks.metrics import split_tag, tagging_scores
 from rtd_jax.tasks.tables import read_rows
+from rtd_jax.tasks.tag_tables import WORD_NAMES, is_table, read_tag_table
 from rtd_jax.tasks.task import EncodedExample, Outputs, Prediction, Task
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,9 @@ class Tagging(Task):
     def read(
         cls, source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog, *, labelled: bool
     ) -> tuple[list[Example], TaskSpec]:
-        return list(read_tagged_sentences(source, config, log, labelled=labelled)), spec
+        if is_table(source, config):
+            return read_tag_table(source, config, log, labelled=labelled), spec
+        return read_conll(source, spec, config, log, labelled=labelled)
 
     def fit(self, examples: Sequence[Example]) -> Self:
         tags = [entry for example in examples for entry in example.target]
@@ -88,12 +91,20 @@ class Tagging(Task):
         return scores if marks_entities else {"accuracy": scores["accuracy"]}
 
     def read_inputs(self, source: str, config: TaskConfig, log: ReadLog) -> list[Example]:
-        if any(map(read_table(source, config, ReadLog()).find, ("tokens", "words"))):
-            return super().read_inputs(source, config, log)
+        if any(map(read_table(source, config, ReadLog()).find, WORD_NAMES)):
+            return read_tag_table(source, config, log, labelled=False)
         rows, _ = read_rows(
             source, replace(self.spec, label_field=None), config, log, labelled=False
         )
         return [row._replace(texts=self.split(row.texts[0])) for row in rows]
+
+    def spell(self, example: Example) -> str:
+        pairs = zip(example.texts, example.target, strict=True)
+        return " ".join(f"{word}/{tag}" for word, (_, tag) in pairs)
+
+    def is_placeholder(self, target: Any) -> bool:
+        """CoNLL-U has `_` for a tag that is not given."""
+        return all(tag in ("-1", "_") and self.class_of(tag) is None for _, tag in target or ())
 
     def split(self, text: str, *, is_line: bool = False) -> tuple[str, ...]:
         return tuple(text.split())

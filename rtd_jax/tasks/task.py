@@ -16,6 +16,7 @@ from rtd_jax.config.settings import TaskConfig
 from rtd_jax.data.batch import Batch, Params
 from rtd_jax.data.pieces import IGNORED, Piece
 from rtd_jax.data.reading import ReadLog
+from rtd_jax.data.reading.decoding import nfc
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.models.spec import Head
 from rtd_jax.objectives.losses import cross_entropy
@@ -90,6 +91,18 @@ class Task(ABC):
         """This task with what its validation examples settle."""
         return self
 
+    @property
+    def has_positive_label(self) -> bool:
+        return False
+
+    def spell(self, example: Example) -> str:
+        """An example, for the log."""
+        return f"{example.target!r} for {' and '.join(map(repr, example.texts))}"
+
+    def is_placeholder(self, target: Any) -> bool:
+        """Hugging Face's test sets have -1 where the label is kept secret."""
+        return label_key(str(target)) == "-1" and self.class_of("-1") is None
+
     def in_target_units(self, params: Params) -> tuple[TaskSpec, Params]:
         """The same model, with any scaling that `decode` does moved into its weights."""
         return self.spec, params
@@ -103,6 +116,10 @@ class Task(ABC):
         """The texts of an input that is given as one string. In a line, a tab parts a pair."""
         at_tab = is_line and 2 in self.text_counts
         return tuple(part.strip() for part in (text.split("\t") if at_tab else [text]))
+
+    def composed(self, texts: tuple[str, ...]) -> tuple[str, ...]:
+        """An input's texts as training saw such texts."""
+        return tuple(map(nfc, texts))
 
     @property
     def text_counts(self) -> Container[int]:

@@ -17,6 +17,7 @@ from rtd_jax.checkpoints.saving import Checkpoints
 from rtd_jax.config.settings import RunConfig
 from rtd_jax.data.batch import Batch, Params
 from rtd_jax.errors import Interrupted, UserError
+from rtd_jax.training.divergence import DIVERGENCE_REMEDY, has_diverged
 from rtd_jax.training.hosts import is_primary, on_primary
 from rtd_jax.training.profiling import ProfileWindow
 from rtd_jax.training.step import StepReport, TrainState
@@ -107,7 +108,7 @@ class Loop:
                     break
         if step < trainer.steps:
             raise Interrupted(step, self._signal or signal.SIGTERM)
-        return state, heldout or {"step": step} | job.evaluate(state.params)
+        return state, heldout or _finite({"step": step} | job.evaluate(state.params))
 
     def _next_call(self, step: int) -> range:
         """Several steps at once where nothing falls due among them, and otherwise one."""
@@ -152,9 +153,8 @@ class Loop:
             raise UserError(
                 f"Stopped at step {step}: the loss or gradient was not finite for "
                 f"{in_a_row} steps in a row. None of them was applied or saved. "
-                "Train again with a lower optimizer.learning_rate, a longer "
-                "optimizer.warmup_steps, or hardware.dtype=float32. To keep what was learned, "
-                "give this workdir as the model for a run in a new one."
+                f"{DIVERGENCE_REMEDY} To keep what was learned, give this workdir as the model "
+                "for a run in a new one."
             )
 
     def _log_training(self, step: int) -> None:
@@ -186,11 +186,13 @@ class Loop:
             line = {"step": step, "split": "heldout"} | figures
             self.metrics.write(line)
             self.monitor.show(line)
-        return {"step": step} | figures
+        return _finite({"step": step} | figures)
 
     def _save(self, step: int, state: TrainState, lasting: bool) -> None:
         self.checkpoints.wait()  # or the host would hold two copies
         arrays = self.job.trainer.layout.to_host(state)
+        if has_diverged(arrays.params):
+            raise _diverged(step, "its weights have blown up")
         if self.metrics:
             self.metrics.publish()  # first, so that no checkpoint is ahead of the record
             self.checkpoints.save(step, arrays, lasting=lasting)
@@ -221,6 +223,16 @@ class Loop:
         finally:
             for number, handler in earlier.items():
                 signal.signal(number, handler or signal.SIG_DFL)
+
+
+def _finite(heldout: MetricsLine) -> MetricsLine:
+    if not math.isfinite(heldout["loss"]):
+        raise _diverged(heldout["step"], "its held-out loss is not finite")
+    return heldout
+
+
+def _diverged(step: int, sign: str) -> UserError:
+    return UserError(f"The run has diverged: at step {step}, {sign}. {DIVERGENCE_REMEDY}")
 
 
 class _Interval:

@@ -30,7 +30,7 @@ class StepInput(NamedTuple):
 
     batch: Batch
     rows: Array  # [B] each row's number in the global batch
-    requests: Array  # [B] what each row's host asks of the loop; see `Report.request`
+    requests: Array  # [B] what each row's host asks of the loop; see `StepReport.request`
 
 
 class StepReport(NamedTuple):
@@ -125,7 +125,7 @@ class TrainStep:
     def _whole_batch_gradients(
         self, state: TrainState, inputs: StepInput, keys: Array, counts: Sums, axis: str | None
     ) -> tuple[Params, Sums]:
-        """Gradient caching (arXiv 2101.06983): exact, in the memory of one microbatch.
+        """Gradient caching (arXiv 2101.06983): exact, with one microbatch's activations at a time.
 
         A first pass gives every row's outputs, and so the loss's slope by them. A second pass
         carries each microbatch's part of that slope back to the weights.

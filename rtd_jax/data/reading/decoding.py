@@ -5,9 +5,11 @@ import io
 import re
 import unicodedata
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import chain
 
 import chardet
+import numpy as np
 
 from rtd_jax.config.settings import ReadConfig
 from rtd_jax.data.reading import limits
@@ -20,7 +22,8 @@ _MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _WINDOWS = ("cp1252", "cp1254")
 # With more to choose from, chardet takes short French or Italian texts for Russian.
 _ENCODINGS = ("utf-8", "utf-16-le", "utf-16-be", *_MARKED, *_WINDOWS)
-_SAMPLE = 2**17  # bytes
+_SAMPLE = 2**16  # bytes
+_WITHOUT_CONTROLS = bytes.maketrans(b"\x1a\x1b\x1c\x1d\x1e\x1f", b" " * 6)  # which text may have
 _CONTROL = re.compile(r"[\x01-\x08\x0e-\x19\x1c-\x1f]")
 # Those two accept almost any bytes. These are the traces of other encodings read as them:
 # UTF-8's accents and quotes, words with no ASCII letter, and symbols or capitals inside a word.
@@ -32,9 +35,25 @@ def nfc(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def places_in(given: str) -> np.ndarray:
+    """For each place in `nfc(given)`, and for its end, the same place in `given`."""
+    if unicodedata.is_normalized("NFC", given):
+        return np.arange(len(given) + 1)
+    places, start = [], 0
+    for stop, following in enumerate([*given[1:], " "], 1):
+        composed = nfc(given[start:stop])
+        joins = nfc(composed + following) != composed + nfc(following)
+        if not joins and not unicodedata.combining(following):
+            places += [min(start + index, stop) for index in range(len(composed))]
+            start = stop
+    return np.array([*places, len(given)])
+
+
 def is_binary(head: bytes, config: ReadConfig) -> bool:
-    text = head.decode(_encoding(head, config), errors="replace")
+    text = head.decode(encoding := _encoding(head, config), errors="replace")
     controls = len(_CONTROL.findall(text))
+    if encoding.startswith("utf-16-") and not config.encoding:  # token ids look much like it
+        return "\0" in text or controls > 0 or not re.search(r"[ \r\n]", text)
     return "\0" in text or controls > 2 + len(text) // 50 or text.startswith(("%PDF-", "{\\rtf"))
 
 
@@ -42,14 +61,15 @@ def text_blocks(file: File, config: ReadConfig, log: ReadLog) -> Iterator[str]:
     """The text, in blocks that are never empty and may end anywhere."""
     blocks, newlines = byte_blocks(file), io.IncrementalNewlineDecoder(None, translate=True)
     encoding, decoder, line, last = "ascii", codecs.getincrementaldecoder("ascii")(), 1, "\n"
+    log.use(file.name, encoding="utf-8")
     for number, block in enumerate(chain(blocks, [b""])):
         # ASCII says nothing about the encoding, so the sample starts where the ASCII ends.
-        if encoding == "ascii" and (number == 0 or not block.isascii()):
-            block = fill(block, blocks, _SAMPLE)
-            if config.encoding or not block.isascii() or b"\0" in block:
-                encoding = _encoding(block, config)
-                decoder = codecs.getincrementaldecoder(encoding)()
-            log.use(file.name, encoding=encoding.replace("ascii", "utf-8"))
+        telling = not block.isascii() or (number == 0 and (config.encoding or b"\0" in block))
+        if encoding == "ascii" and telling:
+            block = fill(block, blocks, len(block) + _SAMPLE)
+            encoding = _encoding(block, config)
+            decoder = codecs.getincrementaldecoder(encoding)()
+            log.use(file.name, encoding=encoding)
         try:
             text = newlines.decode(decoder.decode(block, not block), not block)
         except UnicodeDecodeError as error:
@@ -97,11 +117,25 @@ def lines(file: File, config: ReadConfig, log: ReadLog) -> Iterator[str]:
         yield "".join(unfinished)
 
 
+@lru_cache(maxsize=4)
+def _detect(sample: bytes) -> str:
+    """Text that is UTF-8 for the most part is held to it, so that a bad byte is named."""
+    text = sample.decode(errors="replace")
+    damaged = 0 < 2 * text.count("\ufffd") < len(text) - len(text.encode("ascii", "ignore"))
+    choices = [each for each in _ENCODINGS if not (damaged and each in _WINDOWS)]
+    found = chardet.detect(
+        sample.translate(_WITHOUT_CONTROLS),
+        include_encodings=choices,
+        no_match_encoding="utf-8",
+        compat_names=False,
+    )
+    return found["encoding"] or "utf-8"
+
+
 def _encoding(sample: bytes, config: ReadConfig) -> str:
     """That of a byte-order mark, or else the user's, or else chardet's choice."""
-    found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
-    if found in _MARKED or config.encoding is None:
-        return (found or "utf-8").removesuffix("-sig")
+    if (found := _detect(sample)) in _MARKED or config.encoding is None:
+        return found.removesuffix("-sig")
     try:
         b"\0\0\0\0".decode(config.encoding, errors="replace")
     except (LookupError, ValueError):

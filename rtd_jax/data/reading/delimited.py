@@ -50,7 +50,9 @@ def delimited_table(
     filled = (row for row in sheet.rows(ReadLog()) if without_empty_end(row[1]))
     origin, names = next(filled, (Origin(file.name, 0), []))
     columns = _columns(origin, without_empty_end(names))
-    return Table(origin, columns, lambda: sheet.records(columns, names, log))
+    return Table(
+        origin, columns, lambda: sheet.records(columns, names, log), header_is_guessed=True
+    )
 
 
 @dataclass(frozen=True)
@@ -103,16 +105,23 @@ class _Sheet:
         self, columns: tuple[str, ...], header: list[str] | None, log: ReadLog
     ) -> Iterator[Record]:
         width = len(columns)
-        below_header = False
+        below_header = header is None
+        gaps: list[Origin] = []  # in one column, empty rows are empty cells, unless they end it
         for origin, cells in self.rows(log):
             filled = len(without_empty_end(cells))
-            if not filled:
+            if not filled and width == 1 and below_header:
+                gaps.append(origin)
+                if cells:  # written out, as `""`
+                    yield from _empty_records(gaps, columns)
+            elif not filled:
                 log.skip("empty row", origin)
             elif cells == header and not below_header:
                 below_header = True
             elif cells == header and width > 1:
                 log.skip("repeated header", origin)
             elif filled <= width <= len(cells):
+                yield from _empty_records(gaps, columns)
+                self._watch_quotes(origin, cells, log)
                 yield Record(origin, dict(zip(columns, cells, strict=False)))
             else:
                 raise UserError(
@@ -120,6 +129,30 @@ class _Sheet:
                     f"Fill in a missing cell, quote one that holds {self.dialect.delimiter!r} or a "
                     f"line break, or set the delimiter with {option('delimiter', 'CHARACTER')}."
                 )
+
+    def _watch_quotes(self, origin: Origin, cells: list[str], log: ReadLog) -> None:
+        """Two stray quotes make one valid record of the rows between them."""
+        if len(cells) == 1 or not any("\n" in cell for cell in cells):
+            return
+        delimiter = self.dialect.delimiter
+        rows = [row for row in delimiter.join(cells).split("\n") if row]
+        # A comma within a sentence has a space after it.
+        counts = (
+            {row.count(delimiter), row.count(delimiter) - row.count(f"{delimiter} ")}
+            for row in rows
+        )
+        if all(len(cells) - 1 in each for each in counts):
+            last = origin.line + sum(cell.count("\n") for cell in cells)
+            log.warn(
+                "stray quotes",
+                f"{origin.file}, lines {origin.line} to {last}, were read as one record, since "
+                "quotes enclose them, but each looks like a row. If so, remove the stray quotes.",
+            )
+
+
+def _empty_records(origins: list[Origin], columns: tuple[str, ...]) -> Iterator[Record]:
+    yield from (Record(origin, dict.fromkeys(columns, "")) for origin in origins)
+    origins.clear()
 
 
 def _columns(origin: Origin, names: list[str]) -> tuple[str, ...]:

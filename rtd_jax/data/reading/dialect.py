@@ -8,14 +8,13 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from rtd_jax.data.reading.log import option
-from rtd_jax.data.reading.table import TEXT_NAMES, fold
+from rtd_jax.data.reading.table import COLUMN_NAMES, fold
 from rtd_jax.errors import UserError
 
 NO_DELIMITER = "\0"  # decoded text never has it, so each row is one cell
 
 _DELIMITERS = "\t,;|"
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";"}
-_COLUMN_NAMES = {*TEXT_NAMES, "label", "score", "question", "sentence1", "sentence2"}
 _MOST_TITLE_ROWS = 20
 
 
@@ -111,19 +110,24 @@ def _header(rows: list[_Row]) -> _Row:
     if _has_known_name(first):
         return first
     # A title can be as wide as the data, and data with unquoted commas wider than its header.
-    sparse = len(first.cells) == 1 or "" in first.cells[1:]
+    like_title = len(first.cells) == 1 or "" in first.cells[1:] or _has_number(first)
     for above, row in zip([None, *top], top, strict=False):
         set_apart = above is not None and row.line > above.line + 1
-        if any(cell.strip().isdigit() for cell in row.cells):  # data, as in `2,nice,review`
+        if _has_number(row):  # data, as in `2,nice,review`
             continue
-        if _has_known_name(row) and (row.line < first.line or set_apart or sparse):
+        surely = sum(fold(cell) in COLUMN_NAMES for cell in row.cells) > 1
+        if _has_known_name(row) and (row.line < first.line or set_apart or like_title or surely):
             return row
     mostly_even = 2 * sum(row.width >= len(first.cells) for row in rows) > len(rows)
     return first if mostly_even and all(map(could_be_name, first.cells)) else rows[0]
 
 
+def _has_number(row: _Row) -> bool:
+    return any(re.fullmatch(r"\d[\d./:-]*", cell.strip()) for cell in row.cells)
+
+
 def _has_known_name(row: _Row) -> bool:
-    return all(map(could_be_name, row.cells)) and any(fold(c) in _COLUMN_NAMES for c in row.cells)
+    return all(map(could_be_name, row.cells)) and any(fold(c) in COLUMN_NAMES for c in row.cells)
 
 
 def could_be_name(cell: str) -> bool:

@@ -10,7 +10,6 @@ from typing import Any
 from rtd_jax.config.settings import DataConfig, Separator
 from rtd_jax.data.reading import limits
 from rtd_jax.data.reading.decoding import first_text, text_blocks
-from rtd_jax.data.reading.dialect import could_be_name
 from rtd_jax.data.reading.files import File, find_files
 from rtd_jax.data.reading.formats import with_formats
 from rtd_jax.data.reading.log import Origin, ReadLog, option
@@ -36,14 +35,19 @@ def read_documents(sources: Sequence[str], config: DataConfig, log: ReadLog) -> 
 
 
 def read_texts(source: str, config: DataConfig, log: ReadLog) -> Iterator[str]:
-    """A text for each line or record, empty ones too, so that results line up with the source."""
+    """A text for each line or record, empty ones too, so that results line up with the source.
+
+    They are as they stand in the file, so that offsets into them are true.
+    """
     if format_of(source, config) == "text":
-        yield from (line for _, line in read_lines(source, config, log))
+        yield from (line for _, line in read_lines(source, config, log, composed=False))
         return
     table = read_table(source, config, log)
-    field = _text_field(table, config)
+    field = _text_field(table, config, log)
     log.use(table.origin.file, text_field=field)
-    yield from (_as_text(fields[field], origin, field) or "" for origin, fields in table)
+    yield from (
+        _as_text(fields[field], origin, field) or "" for origin, fields in table.raw_records()
+    )
 
 
 def _fragments(sources: Sequence[str], config: DataConfig, log: ReadLog) -> Iterator[Fragment]:
@@ -60,28 +64,41 @@ def _fragments(sources: Sequence[str], config: DataConfig, log: ReadLog) -> Iter
             continue
         for file, kind in with_formats(found[source], config, log):
             if kind == "text":
-                separator = _separator(file, config, for_short_files)
+                separator = _separator(file, config, for_short_files, log)
                 yield from _split_text(file, separator, config, log)
             else:
                 yield from _record_texts(file_table(file, kind, config, log), config, log)
 
 
 def _separator(
-    file: File, config: DataConfig, for_short_files: Callable[[], Separator]
+    file: File, config: DataConfig, for_short_files: Callable[[], Separator], log: ReadLog
 ) -> Separator:
     if config.documents != "auto":
         return config.documents
     head = first_text(file, config, _HEAD).strip()
-    if _BLANK_LINES.search(head):
+    if _is_parted_by_blank_lines(head):
         return "blank-lines"
+    if _BLANK_LINES.search(head):
+        log.warn(
+            "documents",
+            f"{file.name} has so few blank lines that each line was taken for a document. "
+            f"If they do part its documents, use {option('documents', 'blank-lines')}.",
+        )
+        return "lines"
     return for_short_files() if len(head) < _SHORT else "lines"
+
+
+def _is_parted_by_blank_lines(head: str) -> bool:
+    """A handful of blank lines among hundreds of others are strays, as are a few in thousands."""
+    parts, lines = len(_BLANK_LINES.split(head)), head.count("\n")
+    return parts > 1 and lines < parts * (100 if parts < 10 else 500)
 
 
 def _separator_for_short_files(files: list[File], config: DataConfig) -> Separator:
     """A short file with no blank line is one document or one a line. The other files tell which."""
     texts = (file for file, kind in with_formats(files, config, ReadLog()) if kind == "text")
     heads = [first_text(file, config, _SHORT).strip() for file in islice(texts, 32)]
-    if any(map(_BLANK_LINES.search, heads)):
+    if any(map(_is_parted_by_blank_lines, heads)):
         return "blank-lines"
     usual_lines = statistics.median(head.count("\n") + 1 for head in heads)
     return "files" if usual_lines <= len(files) > 1 else "lines"
@@ -114,7 +131,7 @@ def _record_texts(table: Table, config: DataConfig, log: ReadLog) -> Iterator[Fr
     if not table.columns:
         log.skip("empty file", table.origin)
         return
-    field = _text_field(table, config)
+    field = _text_field(table, config, log)
     log.use(table.origin.file, documents="records", text_field=field)
     for origin, fields in table.raw_records():
         text = _as_text(fields[field], origin, field)
@@ -124,7 +141,7 @@ def _record_texts(table: Table, config: DataConfig, log: ReadLog) -> Iterator[Fr
             log.skip("record without text", origin)
 
 
-def _text_field(table: Table, config: DataConfig) -> str:
+def _text_field(table: Table, config: DataConfig, log: ReadLog) -> str:
     if config.text_field is not None:
         return table.require(config.text_field, "text_field")
     if column := table.find("text"):
@@ -140,12 +157,8 @@ def _text_field(table: Table, config: DataConfig) -> str:
             f"{table.origin}: it is not clear which of {table.listing()} holds the text. "
             f"Name it with {option('text_field', 'NAME')}."
         )
-    if not named and (not could_be_name(obvious[0]) or any(map(str.isdigit, table.columns))):
-        raise UserError(
-            f"{table.origin} looks like data, not like a header. Add a header row that names the "
-            f"column 'text', or read whole lines with {option('format', 'text')}. "
-            f"If it is a header, name the column with {option('text_field', 'NAME')}."
-        )
+    if not named:
+        table.require_header(log)
     return obvious[0]
 
 

@@ -11,11 +11,11 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from rtd_jax.data.reading.log import Origin, ReadLog
 from rtd_jax.errors import UserError, suggest
-from rtd_jax.storage.folder import is_remote
+from rtd_jax.storage.folder import is_remote, open_store
 
 # What systems and editors leave beside people's files.
 _HIDDEN = re.compile(r"\..*|~\$.*|.*~|__MACOSX|desktop\.ini|Thumbs\.db", re.IGNORECASE)
@@ -33,7 +33,7 @@ class File:
         """The bytes as stored, in a stream that can seek."""
         try:
             if is_remote(self.location):
-                store, path = _connect(self.location)
+                store, path = open_store(self.location)
                 return store.open(path, "rb")
             return Path(self.location).open("rb")
         except OSError as error:
@@ -62,7 +62,10 @@ def _local_files(source: str, log: ReadLog) -> Iterator[File]:
     elif source and path.exists():
         yield File(source, _spool(path))
     elif _WILDCARD.search(source):
-        matches = glob.glob(str(path), recursive=True)  # noqa: PTH207 (the pattern may be absolute)
+        # A folder that exists is meant as it is spelt, even if it is called `Thesis [2026]`.
+        root = next(folder for folder in path.parents if folder.is_dir())
+        pattern = Path(glob.escape(str(root)), path.relative_to(root))
+        matches = glob.glob(str(pattern), recursive=True)  # noqa: PTH207 (it may be absolute)
         # `a/**` matches both a folder and what is in it.
         paths = sorted(map(Path, matches))
         yield from dict.fromkeys(file for match in paths for file in _found(match, log))
@@ -97,7 +100,7 @@ def _found(path: Path, log: ReadLog) -> Iterator[File]:
 
 
 def _remote_files(url: str, log: ReadLog) -> Iterator[File]:
-    store, path = _connect(url)
+    store, path = open_store(url)
     if not _WILDCARD.search(path) and store.isfile(path):
         yield File(url, url)
         return
@@ -110,15 +113,6 @@ def _remote_files(url: str, log: ReadLog) -> Iterator[File]:
             log.skip("hidden file or folder", Origin(address, 0))
         else:
             yield File(address, address, named=False)
-
-
-def _connect(url: str) -> tuple[Any, str]:
-    import fsspec  # here, since most sources are local
-
-    try:
-        return fsspec.core.url_to_fs(url)
-    except (ImportError, ValueError) as error:
-        raise UserError(f"Cannot open {url}: {str(error).rstrip('.')}.") from None
 
 
 @functools.cache

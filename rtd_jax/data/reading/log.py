@@ -4,6 +4,8 @@ import logging
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
+from rtd_jax.config.settings import DataConfig
+
 logger = logging.getLogger(__name__)
 
 
@@ -20,7 +22,10 @@ class Origin(NamedTuple):
 
 def option(field: str, value: str) -> str:
     """Both spellings of a reading option, since readers do not know which command runs them."""
-    return f"--{field.replace('_', '-')} {value} (in training, --set data.{field}={value})"
+    setting = f"--set data.{field}={value}"
+    if field not in DataConfig.__dataclass_fields__:  # only fine-tuning has it, and has no flags
+        return setting
+    return f"--{field.replace('_', '-')} {value} (in training, {setting})"
 
 
 class ReadLog:

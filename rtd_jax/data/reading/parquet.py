@@ -1,5 +1,6 @@
 """Streams the rows of a Parquet file."""
 
+import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -24,10 +25,31 @@ def parquet_rows(file: File) -> Iterator[dict[str, Any]]:
             reader = pyarrow.parquet.ParquetFile(
                 stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
             )
+            features = _features(reader.schema_arrow.metadata)
             for batch in reader.iter_batches(batch_size=256, use_threads=False):
-                yield from batch.to_pylist()
+                rows = batch.to_pylist()
+                yield from (_named(row, features) for row in rows) if features else rows
         except (pyarrow.ArrowException, OSError, ValueError) as error:
             raise UserError(
                 f"{file.name} is not a whole Parquet file ({str(error).strip()}). "
                 "Copy or download it again."
             ) from None
+
+
+def _features(metadata: dict[bytes, bytes] | None) -> dict[str, Any]:
+    """How the `datasets` library describes the columns that hold class labels."""
+    about = json.loads((metadata or {}).get(b"huggingface", "{}"))
+    features = about.get("info", {}).get("features") or {}
+    return {name: each for name, each in features.items() if "ClassLabel" in str(each)}
+
+
+def _named(value: Any, feature: Any) -> Any:
+    """The value with its class labels as their names. A negative one is no label."""
+    match value, feature:
+        case int(), {"_type": "ClassLabel", "names": list(names)} if value < len(names):
+            return names[value] if value >= 0 else None
+        case list(), {"feature": inner} | [inner]:
+            return [_named(item, inner) for item in value]
+        case dict(), dict():
+            return {name: _named(item, feature.get(name)) for name, item in value.items()}
+    return value

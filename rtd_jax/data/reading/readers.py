@@ -1,6 +1,7 @@
 """Reads a source as lines, as JSON values or as a table, whatever files it is made of."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
@@ -24,13 +25,15 @@ def format_of(source: str, config: ReadConfig) -> str:
     return "tfds" if is_tfds(source) else next(_files(source, config, ReadLog()))[1]
 
 
-def read_lines(source: str, config: ReadConfig, log: ReadLog) -> Iterator[tuple[Origin, str]]:
-    """Every line, blank ones too, composed (NFC) and without its ending."""
+def read_lines(
+    source: str, config: ReadConfig, log: ReadLog, *, composed: bool = True
+) -> Iterator[tuple[Origin, str]]:
+    """Every line, blank ones too, without its ending."""
     if format_of(source, config) in ("tfds", "parquet"):
         raise UserError(f"{source} holds records, and lines of text are needed. Give a text file.")
     for file, _ in _files(source, config, log):
         for number, line in enumerate(lines(file, config, log), start=1):
-            yield Origin(file.name, number), nfc(line)
+            yield Origin(file.name, number), nfc(line) if composed else line
 
 
 def read_json_values(source: str, config: ReadConfig, log: ReadLog) -> Values:
@@ -73,7 +76,7 @@ def read_table(
         renamed = (_with_columns_of(first, table) for table in others)
         return chain(first.raw_records(), chain.from_iterable(renamed))
 
-    return Table(first.origin, first.columns, records)
+    return replace(first, raw_records=records)
 
 
 def file_table(

@@ -1,15 +1,19 @@
 """Records with named fields: what every format but plain text is read as."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 from rtd_jax.data.reading.decoding import nfc
-from rtd_jax.data.reading.log import Origin, option
+from rtd_jax.data.reading.log import Origin, ReadLog, option
 from rtd_jax.errors import UserError, suggest
 
 # What people call the column that holds their text.
 TEXT_NAMES = ("text", "content", "body", "document", "article", "sentence", "review")
+COLUMN_NAMES = {*TEXT_NAMES, "label", "score", "question", "sentence1", "sentence2"}
+ID_NAMES = ("index", "idx", "id")
 
 
 class Record(NamedTuple):
@@ -24,6 +28,7 @@ class Table:
     origin: Origin  # of the header, or of the first record
     columns: tuple[str, ...]
     raw_records: Callable[[], Iterator[Record]]
+    header_is_guessed: bool = False  # a sheet's first row may really be data
 
     def __iter__(self) -> Iterator[Record]:
         """The records, with their strings composed (NFC) and stripped."""
@@ -47,10 +52,33 @@ class Table:
             + f"Name the column with {option(setting.removeprefix('data.'), 'NAME')}."
         )
 
+    def sample(self, column: str) -> list[Any]:
+        return [record.fields[column] for record in islice(self.raw_records(), 100)]
+
+    def require_header(self, log: ReadLog) -> None:
+        """Refuses to lose a sheet's first row by taking it for names that we do not know."""
+        names = [fold(column) for column in self.columns]
+        if not self.header_is_guessed or {*COLUMN_NAMES, *ID_NAMES}.intersection(names):
+            return
+        one_word_each = all(re.fullmatch(r"[^\W\d][\w#-]*|column \d+", name) for name in names)
+        like_names = one_word_each or any(map(_is_name_of_text, names))
+        if not like_names or any(name in self.sample(name) for name in self.columns):
+            raise UserError(
+                f"{self.origin} looks like data, not like a header. Add a header row that names "
+                f"the column 'text', or read whole lines with {option('format', 'text')}. "
+                f"If it is a header, name the column with {option('text_field', 'NAME')}."
+            )
+        log.warn("header", f"{self.origin} was taken for a header: {self.listing()}.")
+
     def listing(self) -> str:
         """The columns, for a message."""
         names = ", ".join(repr(column[:60]) for column in self.columns[:30])
         return f"{names} and more" if len(self.columns) > 30 else names or "none"
+
+
+def _is_name_of_text(name: str) -> bool:
+    """As `review text` is."""
+    return bool(re.fullmatch(r"(\w+ )?text( \w+)?", name))
 
 
 def fold(name: str) -> str:

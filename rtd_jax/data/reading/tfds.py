@@ -19,7 +19,7 @@ from rtd_jax.data.reading.files import File
 from rtd_jax.data.reading.log import Origin, ReadLog, option
 from rtd_jax.data.reading.parquet import parquet_rows
 from rtd_jax.errors import UserError
-from rtd_jax.storage.folder import Folder
+from rtd_jax.storage.folder import Folder, plainly_named
 
 _SOURCE = re.compile(
     r"tfds:(?P<name>\w+(/[\w.+-]+)*)(:(?P<version>\d+\.\d+\.\d+))?(:(?P<split>.+))?"
@@ -173,7 +173,8 @@ def _read_info(folder: Folder) -> Any:
     try:
         import tensorflow_datasets as tfds  # here, since it takes seconds
 
-        return tfds.builder_from_directory(folder.path).info
+        with plainly_named(folder.path) as path:
+            return tfds.builder_from_directory(path).info
     except Exception as error:  # TFDS has no error class of its own
         raise UserError(
             f"{folder} is not a data set that can be read ({error}). Prepare it again."

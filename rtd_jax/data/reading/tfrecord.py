@@ -27,9 +27,12 @@ def tfrecords(file: File) -> Iterator[bytes]:
             yield _checked(stream.read(length), stream.read(4), origin)
 
 
-def _checked(data: bytes, checksum: bytes, origin: Origin) -> bytes:
+def masked_crc(data: bytes) -> bytes:
     crc = google_crc32c.value(data)
-    masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-    if checksum != struct.pack("<I", masked):
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+
+
+def _checked(data: bytes, checksum: bytes, origin: Origin) -> bytes:
+    if checksum != masked_crc(data):
         raise UserError(f"{origin} is damaged or cut short. Copy or prepare the data set again.")
     return data

@@ -1,0 +1,107 @@
+"""Reads tagged words from named columns, with a sentence or a single word in each record."""
+
+import ast
+import re
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from rtd_jax.config.settings import TaskConfig
+from rtd_jax.data.reading.log import Origin, ReadLog
+from rtd_jax.data.reading.readers import format_of, read_lines, read_table
+from rtd_jax.data.reading.table import TEXT_NAMES, Record, Table, fold
+from rtd_jax.errors import UserError
+from rtd_jax.tasks.examples import Example, is_missing, spell_label
+from rtd_jax.tasks.tables import only_column
+
+WORD_NAMES = ("tokens", "words", "token", "word", "form")
+_TAG_NAMES = ("tags", "ner_tags", "labels", "tag", "ner_tag", "label", "ner", "upos", "pos")
+_NUMPY_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+)[\s,]*""")
+_SENTENCE_ID = re.compile(r"sent(ence)?[ _-]*(id|idx|no|number|#)?")
+
+
+def is_table(source: str, config: TaskConfig) -> bool:
+    """Whether a source has records, or a header near its top. Otherwise it is a CoNLL file."""
+    if format_of(source, config) not in ("text", "tsv", "csv"):
+        return True
+    words = {*WORD_NAMES, "text", "sentence", fold(config.text_field or "text")}
+    tags = {*_TAG_NAMES, fold(config.label_field or "tag")}
+    for _, line in islice(read_lines(source, config, ReadLog()), 20):
+        names = {fold(cell.strip('" ')) for cell in re.split(r"[,;|\t]", line)}
+        named = names & tags or any(map(_SENTENCE_ID.fullmatch, names))
+        if len(names) > 1 and names & words and named and not any(map(str.isdecimal, names)):
+            return True
+    return False
+
+
+def read_tag_table(
+    source: str, config: TaskConfig, log: ReadLog, *, labelled: bool
+) -> list[Example]:
+    table = read_table(source, config, log)
+    tag_names = [config.label_field] if config.label_field else _TAG_NAMES
+    tags = next(filter(None, map(table.find, tag_names)), None)
+    if labelled:
+        tags = table.require(tags or tag_names[0], "data.label_field")
+    usual = next(filter(None, map(table.find, WORD_NAMES)), None)
+    name = config.text_field or usual or only_column(table, TEXT_NAMES, "text", [tags])
+    words = table.require(name, "data.text_field")
+    ids = next((x for x in table.columns if x != words and _SENTENCE_ID.fullmatch(fold(x))), None)
+
+    if any(len(_items(cell)) > 1 or isinstance(cell, list) for cell in table.sample(tags or words)):
+        rows = [
+            (origin, _items(fields[words]), _items(fields[tags]) if tags else None)
+            for origin, fields in table
+        ]
+        for origin, texts, cells in rows:
+            if cells is not None and len(cells) != len(texts):
+                raise UserError(
+                    f"{origin}: {tags!r} must be a list of {len(texts)} tags, one a word."
+                )
+        return [
+            _example([(origin, x) for x in texts], cells, origin, labelled)
+            for origin, texts, cells in rows
+        ]
+    return [
+        _example(
+            [(origin, fields[words]) for origin, fields in records],
+            [fields[tags] for _, fields in records] if tags else None,
+            records[0].origin,
+            labelled,
+        )
+        for records in _sentences(table, ids)
+    ]
+
+
+def _sentences(table: Table, ids: str | None) -> list[list[Record]]:
+    """A new id opens a sentence or, in a table without ids, an empty row does."""
+    sentences: list[list[Record]] = []
+    current, line = None, -1
+    for record in table:
+        name = record.fields[ids] if ids else None
+        opens = not is_missing(name) and name != current if ids else record.origin.line != line + 1
+        if opens or not sentences:
+            sentences.append([])
+            current = name
+        sentences[-1].append(record)
+        line = record.origin.line
+    return sentences
+
+
+def _items(cell: Any) -> list[Any]:
+    """A list, or what a sheet makes of one: its items in brackets, or with spaces between."""
+    if isinstance(cell, list):
+        return cell
+    if isinstance(cell, str) and re.fullmatch(r"\[.*\]", cell, re.DOTALL):
+        with suppress(ValueError, SyntaxError):  # NumPy prints no commas, which would join strings
+            return list(ast.literal_eval(re.sub(_NUMPY_GAP, r"\1, ", cell)))
+    return [] if cell is None else str(cell).split()
+
+
+def _example(
+    words: list[tuple[Origin, Any]], tags: list[Any] | None, origin: Origin, labelled: bool
+) -> Example:
+    texts = tuple(str(word) for _, word in words)
+    if tags is None or (not labelled and all(map(is_missing, tags))):
+        return Example(origin, texts)
+    spelt = ((at, spell_label(tag, at)) for (at, _), tag in zip(words, tags, strict=True))
+    return Example(origin, texts, tuple(spelt))

@@ -1,0 +1,288 @@
+"""Files that could be taken for something else are read rightly, or the doubt is named."""
+
+import csv
+import io
+import json
+import unicodedata
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from task_files import cases_of, read, write
+from test_reading_documents import read as documents
+
+from rtd_jax.config.settings import ReadConfig
+from rtd_jax.data.reading.decoding import places_in
+from rtd_jax.data.reading.log import ReadLog
+from rtd_jax.data.reading.readers import read_table
+from rtd_jax.errors import UserError
+
+
+def tagged(data):
+    examples = [case.example for case in cases_of(data)]
+    return [list(zip(e.texts, (tag for _, tag in e.target), strict=True)) for e in examples]
+
+
+def labelled(data):
+    return [(*case.example.texts, case.example.target) for case in cases_of(data)]
+
+
+def test_one_zero_byte_in_plain_text_is_named(tmp_path):
+    with pytest.raises(UserError, match="line 2 has a zero byte"):
+        documents(write(tmp_path, "a.txt", "some plain words\nand a\0 few more of them\n"))
+
+
+@pytest.mark.parametrize(("count", "strays"), [(11_000, 1), (11_000, 12), (400, 1)])
+def test_stray_blank_lines_do_not_part_documents(tmp_path, count, strays):
+    lines = [f"Line {n}." + "\n" * (n % 30 == 7 and n < 30 * strays) for n in range(count)]
+    file, log = write(tmp_path, "a.txt", "\n".join(lines)), ReadLog()
+    assert len(documents(file, log=log)) == count
+    assert "--documents blank-lines" in log.summary()["warnings"][0]
+    assert len(documents(file, documents="blank-lines")) == strays + 1
+
+
+def test_a_glob_works_in_a_folder_whose_name_looks_like_one(tmp_path):
+    (tmp_path / "Thesis [2026]").mkdir()
+    write(tmp_path, "Thesis [2026]/a.txt", "words")
+    assert documents(tmp_path / "Thesis [2026]/*.txt") == ["words"]
+
+
+def conllu(*rows):
+    cells = [[n, word, word.lower(), tag, "x", "_", "0", "root", "_", "_"] for n, word, tag in rows]
+    return "".join("\t".join(row) + "\n" for row in cells)
+
+
+def test_conllu_needs_no_settings(tmp_path, caplog):
+    caplog.set_level("INFO")
+    first = [("1", "Anna", "PROPN"), ("2-3", "zum", "_"), ("2", "zu", "ADP"), ("3", "dem", "DET")]
+    second = [("1", "#", "SYM"), ("1.1", "ist", "AUX"), ("2", "New York", "PROPN")]
+    text = f"# note: checked\n#\n{conllu(*first)}\n# text = # New York\n{conllu(*second)}"
+    assert tagged(read("tagging", write(tmp_path, "a.conllu", text))) == [
+        [("Anna", "PROPN"), ("zu", "ADP"), ("dem", "DET")],
+        [("#", "SYM"), ("New York", "PROPN")],
+    ]
+    assert "Anna/PROPN zu/ADP dem/DET" in caplog.text
+
+
+def as_lines(row, comment=""):
+    def spell(sentences):
+        blocks = (
+            "".join(row.format(n=n, s=s, w=w, t=t) + "\n" for n, (w, t) in enumerate(each, 1))
+            for s, each in enumerate(sentences)
+        )
+        return "\n".join(comment + block for block in blocks)
+
+    return spell
+
+
+def as_sheet(header, rows, **options):
+    def spell(sentences):
+        out = io.StringIO()
+        lines = [row for each in enumerate(sentences) for row in rows(*each)]
+        csv.writer(out, **options).writerows([header, *lines])
+        return out.getvalue()
+
+    return spell
+
+
+def by_word(number, sentence):
+    return [(number, *pair) for pair in sentence]
+
+
+def first_rows_named(number, sentence):
+    return [(f"Sentence: {number}" * (n == 0), w, "NN", t) for n, (w, t) in enumerate(sentence)]
+
+
+def by_sentence(join):
+    return lambda _, sentence: [[join(list(column)) for column in zip(*sentence, strict=True)]]
+
+
+SPELLINGS = [
+    ("a.txt", as_lines("{w} {t}")),
+    ("a.txt", as_lines("{n} {w} {t}")),
+    ("a.txt", as_lines("{t}\t{w}")),
+    ("a.txt", as_lines("{w} _ _ {t}", "# id 7\tdomain=en\n")),
+    ("a.txt", as_lines("{w} NN B-NP {t}", "#begin document (a); part 000\n")),
+    ("a.txt", as_lines("file-1 {s} {n} {w} {t}")),
+    ("a.txt", as_lines("{w}\t{n}\t9{n}\t{t}\r")),
+    ("a.tsv", as_lines("{n}\t{w}\t{t}\tO", "#\tsource\t[2009-10-17]\n")),
+    ("a.iob2", as_lines("{n}\t{w}\t{t}\t-\tme", "# text = a b\n")),
+    ("a.csv", as_sheet(["sentence_id", "words", "labels"], by_word)),
+    ("a.csv", as_sheet(["Sentence #", "Word", "POS", "Tag"], first_rows_named, delimiter=";")),
+    ("a.tsv", as_sheet(["token", "tag"], lambda _, each: [*each, []], delimiter="\t")),
+    ("a.csv", as_sheet(["tokens", "ner_tags"], by_sentence(repr))),
+    ("a.csv", as_sheet(["tokens", "tags"], by_sentence(lambda each: str(np.array(each))))),
+    ("a.csv", as_sheet(["text", "labels"], by_sentence(" ".join))),
+]
+WORDS = st.sampled_from(["Rome", "#", "#tag", "1", "12", ",", '"', "'s", "O", "NaN", "é", "[", "_"])
+TAGS = st.sampled_from(["O", "B-LOC", "I-LOC"])
+FIRST = [("Anna", "B-LOC"), ("lives", "O"), ("in", "O"), ("Oslo", "I-LOC"), ("now", "O")]
+
+
+@pytest.mark.parametrize("spelling", range(len(SPELLINGS)))
+@given(st.lists(st.lists(st.tuples(WORDS, TAGS), min_size=1, max_size=5), max_size=4))
+def test_tagged_sentences_read_back_the_same_in_any_spelling(tmp_path_factory, spelling, more):
+    (name, spell), sentences = SPELLINGS[spelling], [FIRST, *more]
+    file = write(tmp_path_factory.mktemp("tags"), name, spell(sentences))
+    assert tagged(read("tagging", file)) == sentences
+
+
+@pytest.mark.parametrize(
+    "tags", ["B_PER I_PER O", "PER-B PER-I O", "b-per i-per o", "B I O", "B-PER E-PER O"]
+)
+def test_other_ways_to_mark_an_entity_are_scored_as_one(tmp_path, tags):
+    rows = zip(["Anna", "Rose", "lives"], tags := tags.split(), strict=True)
+    data = read("tagging", write(tmp_path, "a.txt", "".join(f"{w} {t}\n" for w, t in rows)))
+    assert data.task.score(cases_of(data), [{"tags": tags}])["f1"] == 1
+    assert data.task.score(cases_of(data), [{"tags": [tags[0], *tags[2:] * 2]}])["f1"] == 0
+
+
+def test_odd_words_are_kept_or_counted(tmp_path, caplog):
+    text = "in O\nNew York B-LOC\n O\n\u3000 O\nRome B-LOC\nwas O\n"
+    [sentence] = tagged(read("tagging", write(tmp_path, "a.txt", text)))
+    assert [word for word, _ in sentence] == ["in", "New York", "\u3000", "Rome", "was"]
+    assert "line 2 was taken to have a word with a space" in caplog.text
+    assert "only a space), first at" in caplog.text
+
+
+def test_tags_before_words_are_refused_where_no_scheme_tells_them_apart(tmp_path):
+    file = write(tmp_path, "a.txt", "".join(f"{'NV'[n % 2]} word{n}\n" for n in range(9)))
+    with pytest.raises(UserError, match=r"data\.text_field=NUMBER"):
+        read("tagging", file)
+    data = read("tagging", file, data__text_field="2", data__label_field="1")
+    assert data.task.labels == ("N", "V")
+
+
+TEXTS = st.lists(st.sampled_from(["good", "1", "a,b;", '"', "\n", "é", "x\ty", "|"]), max_size=4)
+
+
+@given(
+    st.lists(st.tuples(TEXTS.map(lambda x: " ".join(["a", *x, "film"])), st.sampled_from("xy"))),
+    st.sampled_from(",;\t|"),
+    st.sampled_from([[], [["Survey", "2024"]], [["Our reviews"], []], [["Made by", "us"]]]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    st.sampled_from([1, -1]),
+)
+def test_a_table_reads_back_the_same_in_any_spelling(
+    tmp_path_factory, more, delimiter, title, encoding, order
+):
+    rows, out = [("a café", "x"), ("a bad plot", "y"), *more], io.StringIO()
+    table = [row[::order] for row in [("Text", " label"), *rows]]
+    csv.writer(out, delimiter=delimiter).writerows([*title, *table, ["", ""]])
+    (file := tmp_path_factory.mktemp("table") / "a.csv").write_bytes(
+        out.getvalue().encode(encoding)
+    )
+    assert labelled(read("classification", str(file))) == rows
+
+
+@pytest.mark.parametrize(
+    ("rows", "warning"),
+    [
+        ('"Hello there,pos\nSecond, row,neg\nHe is 5 foot 11",neg\n', "lines 2 to 4"),
+        ('a,0\nb,2\nc,"0,2"\n', "line 4 has '0,2', which joins other labels"),
+        ("a,pos|neg\n", "multi-label"),
+        ("a,NULL\n", "line 2 has 'NULL'"),
+    ],
+)
+def test_what_may_be_a_slip_is_warned_of(tmp_path, caplog, rows, warning):
+    read("classification", write(tmp_path, "a.csv", f"text,label\n{rows}x,pos\ny,neg\n"))
+    assert warning in caplog.text
+
+
+def test_a_text_of_several_lines_earns_no_warning(tmp_path, caplog):
+    train = write(tmp_path, "a.csv", 'text,label\n"Dear all, hello\nGood, thanks",pos\nb,neg\n')
+    read("classification", train, write(tmp_path, "b.csv", "text,label\nc,neg\n"))
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("numbers", [("1001", "1002"), ("A-17", "B-2")])
+def test_a_column_of_ids_is_not_the_text_whatever_its_name(tmp_path, numbers):
+    text = "article,comment,label\n{},a fine film,good\n{},dull,bad\n".format(*numbers)
+    data = read("classification", write(tmp_path, "a.csv", text))
+    assert labelled(data) == [("a fine film", "good"), ("dull", "bad")]
+
+
+@pytest.mark.parametrize("mark", ["#N/A", "NaN", "#VALUE!", "<NA>"])
+def test_a_mark_for_a_missing_value_is_no_label(tmp_path, mark):
+    with pytest.raises(UserError, match="line 3 has no label"):
+        read("classification", write(tmp_path, "a.csv", f"text,label\na,pos\nb,{mark}\nc,neg\n"))
+
+
+def test_a_number_is_one_label_with_any_zeros_after_it(tmp_path):
+    file = write(tmp_path, "a.csv", "text,label\na,1\nb,1\nc,1.00\nd,0\n")
+    assert read("classification", file).task.labels == ("0", "1")
+
+
+@pytest.mark.parametrize(
+    ("task", "labels", "target"),
+    [
+        ("classification", (0, 1), None),
+        ("regression", (0, 1), None),
+        ("classification", (-1, 1), "-1"),
+    ],
+)
+def test_test_labels_of_minus_one_are_none_unless_training_has_it(tmp_path, task, labels, target):
+    train = write(tmp_path, "a.csv", "text,label\na,{}\nb,{}\n".format(*labels))
+    test = write(tmp_path, "test.csv", "text,label\nc,-1\nd,-1\n")
+    assert [x.example.target for x in read(task, train, test=[test]).test[test]] == [target] * 2
+
+
+@pytest.mark.parametrize("text", ["a fine film\na dull film\n", "Superb,pos\nA dull film,pos\n"])
+def test_a_first_row_that_may_be_data_is_not_lost(tmp_path, text):
+    with pytest.raises(UserError, match="not like a header"):
+        documents(write(tmp_path, "a.csv", text))
+
+
+def test_an_empty_cell_of_a_single_column_keeps_its_place(tmp_path):
+    file = write(tmp_path, "a.csv", 'text\na\n\nb\n""\n\n\n')
+    assert [x.fields["text"] for x in read_table(file, ReadConfig(), ReadLog())] == [
+        "a",
+        "",
+        "b",
+        "",
+    ]
+
+
+@pytest.mark.parametrize("wrap", [lambda x: {"feature": x, "_type": "Sequence"}, lambda x: [x]])
+def test_class_labels_in_parquet_have_their_names(tmp_path, wrap):
+    names = {"names": ["O", "B-PER"], "_type": "ClassLabel"}
+    about = {"huggingface": json.dumps({"info": {"features": {"ner_tags": wrap(names)}}})}
+    for name, tags in {"a.parquet": [1, 0], "test.parquet": [-1, -1]}.items():
+        table = pa.table({"tokens": [["Anna", "lives"]], "ner_tags": [tags]}, metadata=about)
+        pq.write_table(table, tmp_path / name)
+    data = read("tagging", str(tmp_path / "a.parquet"), test=[test := f"{tmp_path}/test.parquet"])
+    assert tagged(data) == [[("Anna", "B-PER"), ("lives", "O")]]
+    assert data.test[test][0].example.target is None
+
+
+def test_a_record_with_no_id_gets_none(tmp_path):
+    text = '{"id": 7, "text": "a", "label": 0}\n{"text": "b", "label": 1}\n'
+    data = read("classification", write(tmp_path, "a.jsonl", text))
+    assert [case.example.id for case in cases_of(data)] == ["7", None]
+
+
+def test_advice_names_only_options_that_exist(tmp_path):
+    with pytest.raises(UserError, match=r"with --set data\.label_field=NAME\.$"):
+        read("classification", write(tmp_path, "a.csv", "text,kind\na,b\n"))
+
+
+def test_the_positive_label_can_be_chosen(tmp_path):
+    file = write(tmp_path, "a.csv", "text,label\na,fraud\nb,ok\nc,ok\n")
+    said = [{"label": label} for label in ("ok", "fraud", "ok")]
+    for positive, f1 in [(None, 0.5), ("FRAUD", 0)]:
+        data = read("classification", file, data__positive_label=positive)
+        assert data.task.score(cases_of(data), said)["f1"] == f1
+    with pytest.raises(UserError, match="Did you mean 'fraud'"):
+        read("classification", file, data__positive_label="frod")
+
+
+@given(st.text("ae\u0301\u0323é\u1100\u1161\u11a8\u212b\u0958 ", max_size=12))
+def test_places_in_composed_text_lead_back_to_the_same_characters(text):
+    composed, places = unicodedata.normalize("NFC", text), places_in(text)
+    assert len(places) == len(composed) + 1 and sorted(places) == list(places)
+    for index, character in enumerate(composed):
+        if character == " ":
+            assert unicodedata.normalize("NFC", text[: places[index]]) == composed[:index]
