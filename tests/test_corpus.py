@@ -5,6 +5,7 @@ import struct
 import subprocess
 import sys
 import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -240,11 +241,9 @@ def test_a_manifest_that_cannot_be_followed_is_refused(copied, change, message):
 
 
 def test_ids_beyond_the_vocabulary_are_refused(copied):
-    for shard in copied.glob("tokens-*"):
-        shard.write_bytes(b"\x10\x00" + shard.read_bytes()[2:])
     corpus = Corpus.open(Folder(copied))
     with pytest.raises(UserError, match="ids that its tokenizer lacks"):
-        Rows(corpus.train, 8, corpus.tokenizer.vocabulary).take(np.array([0]))
+        Rows(corpus.train, 8, replace(corpus.tokenizer.vocabulary, size=1)).take(np.array([0]))
 
 
 def test_remote_shards_are_fetched_once_and_never_stale(tmp_path, bucket, monkeypatch):

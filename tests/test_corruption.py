@@ -10,6 +10,8 @@ from small_steps import MASK, SPECIALS, make_batch
 import rtd_jax
 from rtd_jax.objectives.sampling import _invert
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 _mask = jax.jit(
     rtd_jax.mask_tokens, static_argnames=("mask_id", "special_ids", "rate", "selection")

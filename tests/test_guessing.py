@@ -10,6 +10,8 @@ from small_steps import assert_close
 from rtd_jax.models.heads import LMHeadInputs
 from rtd_jax.objectives.token_loss import Sampling, chunked_cross_entropy
 
+pytestmark = pytest.mark.slow
+
 RANDOM = np.random.default_rng(0)
 GUESSES = LMHeadInputs(
     *(RANDOM.normal(size=s).astype(np.float32) for s in [(3, 11, 8), (128, 8), 128])

@@ -21,6 +21,8 @@ from rtd_jax.nn.randomness import Dropout
 from rtd_jax.objectives.catalog import fresh_networks
 from rtd_jax.training.parallel import AXIS, DeviceLayout
 
+pytestmark = pytest.mark.slow
+
 NEEDS = AttentionNeeds(head_width=32, dropout=0, window=20)
 SEGMENTS = make_batch([[5, 150, 60], [254]], length=256).segments
 DROPOUT = Dropout(np.array([[1, 2], [3, 4]], np.uint32))

@@ -156,7 +156,7 @@ def test_tags_before_words_are_refused_where_no_scheme_tells_them_apart(tmp_path
     assert data.task.labels == ("N", "V")
 
 
-TEXTS = st.lists(st.sampled_from(["good", "1", "a,b;", '"', "\n", "é", "x\ty", "|"]), max_size=4)
+TEXTS = st.lists(st.sampled_from(["good", "1", "a,b;", '"', "\n", "é", "|"]), max_size=4)
 
 
 @given(

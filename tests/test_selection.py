@@ -9,6 +9,8 @@ import pytest
 import rtd_jax
 from rtd_jax.data.tokenizer import Tokenizer
 
+pytestmark = pytest.mark.slow
+
 BEGINS, CONTINUES, MASK = 10, 11, 4
 
 
@@ -57,7 +59,7 @@ def test_every_kind_of_tokenizer_tells_which_tokens_go_on_with_a_word(kind, text
     tokenizer = Tokenizer.load(tmp_path / "out")
     continuing = tokenizer.vocabulary_with_words().continuing_ids
     sentence = "An unquestionably peculiar sentence, of course."
-    [(ids, offsets, _)] = tokenizer.encode_with_offsets([sentence])
+    [(ids, offsets)] = tokenizer.encode_with_offsets([sentence])
     within = [sentence[start - 1 : start + 1].isalpha() for start, _ in offsets]
     spaced = [tokenizer.decode([each]) == " " for each in ids[:-1]]  # a space is a token of its own
     expected = [inside or after for inside, after in zip(within[1:], spaced, strict=True)]

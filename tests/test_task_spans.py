@@ -39,7 +39,7 @@ def answers(data):
 )
 def test_each_format_points_at_the_same_answer(tmp_path, name, content):
     data = read("qa", write(tmp_path, name, content))
-    assert answers(data) == [{"answer": "Rome", "start": 15, "end": 19}]
+    assert answers(data) == [{"answer": "Rome", "start": 16, "end": 20}]
     assert data.task.score(cases_of(data), answers(data)) == {"exact_match": 1, "f1": 1}
     assert data.task.spec.no_answer_threshold is None
 

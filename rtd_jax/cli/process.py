@@ -8,6 +8,7 @@ import os
 import platform
 import sys
 from functools import cache
+from typing import Any
 
 from rtd_jax.storage.folder import cache_dir
 
@@ -20,11 +21,17 @@ def set_up() -> None:
     # A failed save has one message of ours. These would add a traceback for each of its arrays.
     for library in ("absl", "asyncio"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
+    sys.unraisablehook = _unless_from_a_failed_save
     gc.set_threshold(200_000)  # tracing makes millions of objects; collecting was half its time
     # JAX reads this when it is imported, and a second start then loads the compiled step from disk.
     # Of several hosts only the first would write it, and it would still wait for the others.
     if not os.environ.get("RTD_COORDINATOR"):
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir() / "compiled"))
+
+
+def _unless_from_a_failed_save(unraisable: Any) -> None:
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
 
 
 @cache

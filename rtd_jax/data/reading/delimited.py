@@ -137,11 +137,7 @@ class _Sheet:
         delimiter = self.dialect.delimiter
         rows = [row for row in delimiter.join(cells).split("\n") if row]
         # A comma within a sentence has a space after it.
-        counts = (
-            {row.count(delimiter), row.count(delimiter) - row.count(f"{delimiter} ")}
-            for row in rows
-        )
-        if all(len(cells) - 1 in each for each in counts):
+        if {row.count(delimiter) - row.count(f"{delimiter} ") for row in rows} == {len(cells) - 1}:
             last = origin.line + sum(cell.count("\n") for cell in cells)
             log.warn(
                 "stray quotes",
