@@ -18,15 +18,15 @@ find_python() {
   return 2
 }
 
-# install_with_uv REQUIREMENT: for the tests' many packages, uv is minutes faster than pip.
-# On Linux, pip would also bring PyTorch's CUDA build, some 5 GB. uv knows where the CPU's is kept.
+# install_with_uv EXTRA: uv is minutes faster than pip. On Linux, pip would also bring PyTorch's
+# CUDA build for the tests, some 5 GB. uv knows where its makers keep the CPU's.
 install_with_uv() {
   local torch install=("$venv/bin/uv" pip install --quiet --native-tls --python "$venv")
   torch=$(grep -o 'torch==[0-9.]*' "$checkout/pyproject.toml")
   "$venv/bin/python" -m pip install --quiet uv || return
-  "${install[@]}" --torch-backend cpu --no-deps "$torch" ||
+  [[ $1 != dev ]] || "${install[@]}" --torch-backend cpu --no-deps "$torch" ||
     echo "PyTorch's own index is out of reach, so it comes with its default build." >&2
-  "${install[@]}" --editable "$1"
+  "${install[@]}" --editable "$checkout${1:+[$1]}"
 }
 
 # use_environment [EXTRA]: installs on first use, and again when pyproject.toml has changed.
@@ -40,7 +40,7 @@ use_environment() {
   if ! cmp -s "$checkout/pyproject.toml" "$stamp"; then
     echo "Installing into $venv. This takes a minute or two, once." >&2
     # uv does not read pip's settings, so where those name the only index, pip takes over.
-    { [[ $extra == dev ]] && install_with_uv "${checkout}[dev]" >&2; } ||
+    install_with_uv "$extra" >&2 ||
       "$venv/bin/python" -m pip install --quiet --no-compile \
         --editable "$checkout${extra:+[$extra]}" >&2 || return
     cp "$checkout/pyproject.toml" "$stamp"

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -26,6 +27,9 @@ def pretrain_arguments(data, workdir, **settings):
     """A keyword `train_steps` stands for the setting `train.steps`."""
     changes = [f"--set={key.replace('_', '.', 1)}={value}" for key, value in settings.items()]
     return ["pretrain", "--config=smoke", f"--data={data}", f"--workdir={workdir}", *changes]
+
+
+light_arguments = partial(pretrain_arguments, **LIGHT)
 
 
 @contextmanager

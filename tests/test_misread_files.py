@@ -59,7 +59,7 @@ def test_conllu_needs_no_settings(tmp_path, caplog):
     caplog.set_level("INFO")
     first = [("1", "Anna", "PROPN"), ("2-3", "zum", "_"), ("2", "zu", "ADP"), ("3", "dem", "DET")]
     second = [("1", "#", "SYM"), ("1.1", "ist", "AUX"), ("2", "New York", "PROPN")]
-    text = f"# note: checked\n#\n{conllu(*first)}\n# text = # New York\n{conllu(*second)}"
+    text = f"# note: checked\n#\n{conllu(*first)}\n# text = a, text, label\n{conllu(*second)}"
     assert tagged(read("tagging", write(tmp_path, "a.conllu", text))) == [
         [("Anna", "PROPN"), ("zu", "ADP"), ("dem", "DET")],
         [("#", "SYM"), ("New York", "PROPN")],
@@ -110,6 +110,13 @@ SPELLINGS = [
     ("a.txt", as_lines("{w}\t{n}\t9{n}\t{t}\r")),
     ("a.tsv", as_lines("{n}\t{w}\t{t}\tO", "#\tsource\t[2009-10-17]\n")),
     ("a.iob2", as_lines("{n}\t{w}\t{t}\t-\tme", "# text = a b\n")),
+    ("a.txt", as_lines("s{s}_t{n}\t{w}\t{t}", "%% a remark on it\n")),
+    ("a.tsv", lambda each: "TOKEN\tNE-COARSE\tMISC\n" + as_lines("{w}\t{t}\tx", "# a\n")(each)),
+    ("a.csv", as_sheet(["id", "word", "tag"], by_word)),
+    (
+        "a.csv",
+        as_sheet(["doc_id", "sent_num", "word", "tag"], lambda n, x: [(n, 1, *y) for y in x]),
+    ),
     ("a.csv", as_sheet(["sentence_id", "words", "labels"], by_word)),
     ("a.csv", as_sheet(["Sentence #", "Word", "POS", "Tag"], first_rows_named, delimiter=";")),
     ("a.tsv", as_sheet(["token", "tag"], lambda _, each: [*each, []], delimiter="\t")),
@@ -148,6 +155,27 @@ def test_odd_words_are_kept_or_counted(tmp_path, caplog):
     assert "only a space), first at" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("text", "tags"),
+    [
+        ("Anna NNP B-NP PER\nlives VBZ B-VP O\nhere RB B-ADVP O", ["PER", "O", "O"]),
+        ("so\tR\n#win\tHT\n#\t#", ["R", "HT", "#"]),
+        ("The DT the\ncats NNS cat\nsleep VBP sleep", ["DT", "NNS", "VBP"]),
+        ("word tag\nI PRP\nsleep VBP", ["PRP", "VBP"]),
+    ],
+)
+def test_tags_of_no_entity_scheme_are_found(tmp_path, text, tags):
+    [sentence] = tagged(read("tagging", write(tmp_path, "a.txt", text)))
+    assert [tag for _, tag in sentence] == tags
+
+
+@pytest.mark.parametrize("name", ["Customer Feedback", "Message (EN)", "review.body", "समीक्षा"])
+def test_a_header_need_not_have_names_that_we_know(tmp_path, name):
+    file = write(tmp_path, "a.csv", f"{name},Category\na fine film,x\na dull film,y\n")
+    assert labelled(read("classification", file)) == [("a fine film", "x"), ("a dull film", "y")]
+    assert documents(file) == ["a fine film", "a dull film"]
+
+
 def test_tags_before_words_are_refused_where_no_scheme_tells_them_apart(tmp_path):
     file = write(tmp_path, "a.txt", "".join(f"{'NV'[n % 2]} word{n}\n" for n in range(9)))
     with pytest.raises(UserError, match=r"data\.text_field=NUMBER"):
@@ -162,7 +190,9 @@ TEXTS = st.lists(st.sampled_from(["good", "1", "a,b;", '"', "\n", "é", "|"]), m
 @given(
     st.lists(st.tuples(TEXTS.map(lambda x: " ".join(["a", *x, "film"])), st.sampled_from("xy"))),
     st.sampled_from(",;\t|"),
-    st.sampled_from([[], [["Survey", "2024"]], [["Our reviews"], []], [["Made by", "us"]]]),
+    st.sampled_from(
+        [[], [["Survey", "2024"]], [["Our reviews"], []], [["Made by", "us"]], [["Our", "Review"]]]
+    ),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
     st.sampled_from([1, -1]),
 )
@@ -182,6 +212,7 @@ def test_a_table_reads_back_the_same_in_any_spelling(
     ("rows", "warning"),
     [
         ('"Hello there,pos\nSecond, row,neg\nHe is 5 foot 11",neg\n', "lines 2 to 4"),
+        ('"Hello there, pos\nAbout 1,000, neg\nHe is 5 foot 11", neg\n', "lines 2 to 4"),
         ('a,0\nb,2\nc,"0,2"\n', "line 4 has '0,2', which joins other labels"),
         ("a,pos|neg\n", "multi-label"),
         ("a,NULL\n", "line 2 has 'NULL'"),
@@ -198,7 +229,7 @@ def test_a_text_of_several_lines_earns_no_warning(tmp_path, caplog):
     assert not caplog.messages
 
 
-@pytest.mark.parametrize("numbers", [("1001", "1002"), ("A-17", "B-2")])
+@pytest.mark.parametrize("numbers", [("1001", "1002"), ("AB-X", "foo.txt"), ("5 stars", "1 star")])
 def test_a_column_of_ids_is_not_the_text_whatever_its_name(tmp_path, numbers):
     text = "article,comment,label\n{},a fine film,good\n{},dull,bad\n".format(*numbers)
     data = read("classification", write(tmp_path, "a.csv", text))

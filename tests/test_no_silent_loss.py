@@ -30,6 +30,7 @@ from rtd_jax.inference.loading import load_model, stored_objective
 from rtd_jax.models.network import Network
 from rtd_jax.objectives.health import WORSE_THAN_CHANCE, diagnose
 from rtd_jax.report.terminal import decimals
+from rtd_jax.runs.run import protect_inputs
 from rtd_jax.storage.folder import Folder
 
 STORED = TESTS / "fixtures/workdir-v1"
@@ -68,6 +69,15 @@ def test_an_input_is_never_written_over(tmp_path, rtd, name):
     assert status == 2 and "is an input" in message and link.read_text() == REVIEWS
 
 
+def test_an_input_is_found_behind_a_link_or_a_url(tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/predictions").symlink_to(tmp_path)
+    test = write(tmp_path, "test.jsonl", "{}")
+    for workdir, source in [(tmp_path / "run", f"file://{test}"), (f"file://{tmp_path}/run", test)]:
+        with pytest.raises(UserError, match="is an input"):
+            protect_inputs(workdir, [source])
+
+
 def test_a_shard_that_was_partly_zeroed_is_refused_when_it_is_read(tmp_path):
     make_corpus(tmp_path, [range(5, 900)])
     [shard] = (tmp_path / "corpus").glob("tokens-*")
@@ -78,8 +88,8 @@ def test_a_shard_that_was_partly_zeroed_is_refused_when_it_is_read(tmp_path):
 
 
 def test_what_a_killed_export_left_does_not_block_the_next(tmp_path):
-    (tmp_path / ".partial-x1").mkdir()
-    for name in (".partial-x1/config.json", "README.md", "mine.txt"):
+    (tmp_path / ".partial-x1y2z3_4").mkdir()
+    for name in (".partial-x1y2z3_4/config.json", "README.md", "mine.txt"):
         write(tmp_path, name, "left")
     with pytest.raises(UserError, match="not empty"):
         rtd_jax.load(STORED / "exported").export(tmp_path)
@@ -103,8 +113,9 @@ def test_a_full_disk_gives_one_message(tmp_path, light_run, text_file):
 
 
 @pytest.mark.slow
-def test_a_run_that_diverges_fails_and_leaves_no_model(tmp_path, text_file, rtd):
-    arguments = pretrain_arguments(text_file, tmp_path, optimizer_learning_rate=1e30, **LIGHT)
+@pytest.mark.parametrize("rate", [300, 1e30])
+def test_a_run_that_diverges_fails_and_leaves_no_model(tmp_path, text_file, rtd, rate):
+    arguments = pretrain_arguments(text_file, tmp_path, optimizer_learning_rate=rate, **LIGHT)
     status, _, message = rtd(*arguments)
     assert status == 2 and "has diverged" in message and saved_steps(tmp_path) == []
 

@@ -4,7 +4,15 @@ import json
 import shutil
 
 import pytest
-from runs import LIGHT, assert_identical, metrics, pretrain_arguments, saved_state, saved_steps
+from runs import (
+    LIGHT,
+    assert_identical,
+    light_arguments,
+    metrics,
+    pretrain_arguments,
+    saved_state,
+    saved_steps,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from word_corpus import make_corpus
 
@@ -26,6 +34,11 @@ HELD_OUT = FIGURES | {"discriminator_auc", "random_swap_auc"}
 @pytest.fixture
 def run(tmp_path, smoke_run):
     return shutil.copytree(smoke_run, tmp_path / "run")
+
+
+@pytest.fixture
+def light(tmp_path, light_run):
+    return shutil.copytree(light_run, tmp_path / "run")
 
 
 def test_a_run_records_its_figures_as_json_lines_and_tensorboard_events(smoke_run):
@@ -85,10 +98,10 @@ def test_a_run_traces_its_step_and_its_evaluation_once_fresh_or_resumed(
     assert traces == ["step", "evaluation"] * 2
 
 
-def test_more_steps_extend_a_run_and_say_what_becomes_of_the_schedule(run, text_file, rtd):
-    status, _, messages = rtd(*pretrain_arguments(text_file, run, train_steps=30))
+def test_more_steps_extend_a_run_and_say_what_becomes_of_the_schedule(light, text_file, rtd):
+    status, _, messages = rtd(*light_arguments(text_file, light, train_steps=30))
     assert status == 0 and "from 20 to 30" in messages and "from 0 to 0.001" in messages
-    assert saved_steps(run) == [10, 20, 30]
+    assert saved_steps(light) == [10, 20, 30]
 
 
 @pytest.mark.parametrize(
@@ -122,12 +135,14 @@ def test_changed_text_a_changed_corpus_and_a_changed_tokenizer_are_refused(
         assert status == 2 and cause in message
 
 
-def test_a_deleted_corpus_is_prepared_again_with_the_same_tokenizer(run, smoke_run, text_file, rtd):
-    shutil.rmtree(run / "corpus")
-    shutil.rmtree(run / "checkpoints/20")
-    status, _, messages = rtd(*pretrain_arguments(text_file, run))
+def test_a_deleted_corpus_is_prepared_again_with_the_same_tokenizer(
+    light, light_run, text_file, rtd
+):
+    shutil.rmtree(light / "corpus")
+    shutil.rmtree(light / "checkpoints/20")
+    status, _, messages = rtd(*light_arguments(text_file, light))
     assert status == 0 and "Prepared" in messages and "Training a tokenizer" not in messages
-    assert_identical(saved_state(run), saved_state(smoke_run))
+    assert_identical(saved_state(light), saved_state(light_run))
 
 
 def test_data_and_a_model_with_different_tokenizers_are_refused_naming_both(
@@ -170,10 +185,10 @@ def test_other_recipes_and_tokenizers_learn(tmp_path, text_file, name, kind):
     assert trace["selected_positions"] and trace["loss"] > 0
 
 
-def test_corpora_are_mixed_by_weight(tmp_path, text_file, smoke_run, rtd):
+def test_corpora_are_mixed_by_weight(tmp_path, text_file, light_run, rtd):
     for name in ("a", "b"):
-        rtd_jax.prepare(text_file, tmp_path / name, tokenizer=smoke_run, heldout_share=0.05)
-    arguments = pretrain_arguments(tmp_path / "a", tmp_path / "run", data_weights="3,1")
+        rtd_jax.prepare(text_file, tmp_path / name, tokenizer=light_run, heldout_share=0.05)
+    arguments = light_arguments(tmp_path / "a", tmp_path / "run", data_weights="3,1")
     status, _, messages = rtd(*arguments, "--data", tmp_path / "b")
     first, second = messages.split("which is ")[1].split(" passes")[0].split(" and ")
     assert status == 0 and float(first) > 2 * float(second)
@@ -208,27 +223,25 @@ def test_a_run_and_its_corpus_live_in_an_object_store(
     assert rtd("score", f"{bucket}/run", "Some text.")[0] == 0
 
 
-def test_milestones_are_saved_and_outlast_the_setting(run, text_file, rtd):
-    shutil.rmtree(run / "checkpoints/20")
-    rtd(*pretrain_arguments(text_file, run, checkpoint_keep=1, checkpoint_keep_every_steps=13))
-    assert saved_steps(run) == [13, 20]
-    rtd(*pretrain_arguments(text_file, run, checkpoint_keep=1, train_steps=30))
-    assert saved_steps(run) == [13, 20, 30]
+def test_milestones_are_saved_and_outlast_the_setting(light, text_file, rtd):
+    shutil.rmtree(light / "checkpoints/20")
+    rtd(*light_arguments(text_file, light, checkpoint_keep=1, checkpoint_keep_every_steps=13))
+    assert saved_steps(light) == [13, 20]
+    rtd(*light_arguments(text_file, light, checkpoint_keep=1, train_steps=30))
+    assert saved_steps(light) == [13, 20, 30]
 
 
-def test_a_run_with_no_checkpoint_starts_afresh_with_other_settings(run, text_file, rtd):
-    shutil.rmtree(run / "checkpoints")
-    status, _, messages = rtd(
-        *pretrain_arguments(text_file, run, optimizer_warmup_steps=1000, **LIGHT)
-    )
+def test_a_run_with_no_checkpoint_starts_afresh_with_other_settings(light, text_file, rtd):
+    shutil.rmtree(light / "checkpoints")
+    status, _, messages = rtd(*light_arguments(text_file, light, optimizer_warmup_steps=1000))
     assert status == 0 and "Prepared" not in messages
     assert "The warm-up has 1,000 steps and the whole run 20" in messages
 
 
-def test_a_workdir_inside_the_data_does_not_become_text(tmp_path, text_file, smoke_run, rtd):
+def test_a_workdir_inside_the_data_does_not_become_text(tmp_path, text_file, light_run, rtd):
     shutil.copy(text_file, tmp_path)
     for expected in ("Prepared 600 documents", "complete"):
-        status, _, messages = rtd(*pretrain_arguments(tmp_path, tmp_path / "runs/smoke"))
+        status, _, messages = rtd(*light_arguments(tmp_path, tmp_path / "runs/smoke"))
         assert status == 0 and expected in messages
 
 

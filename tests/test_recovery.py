@@ -1,6 +1,5 @@
 """Runs that are killed, interrupted, or meet a broken disk."""
 
-import json
 import os
 import random
 import resource
@@ -8,12 +7,13 @@ import shutil
 import signal
 import time
 
+import numpy as np
 import pytest
 from runs import (
-    LIGHT,
     RTD,
     assert_identical,
     finish,
+    light_arguments,
     logged_step,
     metrics,
     pretrain_arguments,
@@ -35,9 +35,9 @@ SAVE_EVERY = 25
 
 
 @pytest.fixture
-def half_run(tmp_path, smoke_run):
+def half_run(tmp_path, light_run):
     """A copy of the smoke run as it was after its first checkpoint."""
-    workdir = shutil.copytree(smoke_run, tmp_path / "run")
+    workdir = shutil.copytree(light_run, tmp_path / "run")
     shutil.rmtree(workdir / "checkpoints/20")
     return workdir
 
@@ -91,9 +91,7 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_identical(tmp_path, text_
 
 def test_a_workdir_in_use_is_refused_and_ctrl_c_saves(tmp_path, text_file, rtd):
     workdir = tmp_path / "run"
-    arguments = pretrain_arguments(
-        text_file, workdir, train_steps=10**6, checkpoint_every_steps=10**6, **LIGHT
-    )
+    arguments = light_arguments(text_file, workdir, train_steps=10**6, checkpoint_every_steps=10**6)
     with started(RTD + arguments, tmp_path / "log") as process:
         wait_until(lambda: logged_step(workdir) > 0, process)
         status, _, message = rtd(*arguments)
@@ -106,9 +104,9 @@ def test_a_workdir_in_use_is_refused_and_ctrl_c_saves(tmp_path, text_file, rtd):
 
 
 def test_a_damaged_checkpoint_is_set_aside_and_the_run_ends_the_same(
-    tmp_path, smoke_run, text_file, rtd
+    tmp_path, light_run, text_file, rtd
 ):
-    workdir = shutil.copytree(smoke_run, tmp_path / "run")
+    workdir = shutil.copytree(light_run, tmp_path / "run")
     largest = max((workdir / "checkpoints/20").rglob("*"), key=lambda path: path.stat().st_size)
     data = bytearray(largest.read_bytes())
     data[len(data) // 2] ^= 1
@@ -116,18 +114,18 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_run_ends_the_same(
     with (workdir / "metrics.jsonl").open("a") as file:
         file.write('{"step": 2')
 
-    status, _, messages = rtd(*pretrain_arguments(text_file, workdir))
+    status, _, messages = rtd(*light_arguments(text_file, workdir))
     assert status == 0 and "Checkpoint 20 is damaged" in messages and "from step 10" in messages
     assert (workdir / "checkpoints/20.damaged/manifest.json").exists()
-    assert_identical(saved_state(workdir), saved_state(smoke_run))
-    assert metrics(workdir) == metrics(smoke_run)
+    assert_identical(saved_state(workdir), saved_state(light_run))
+    assert metrics(workdir) == metrics(light_run)
 
 
 def test_a_full_disk_is_a_clear_error_that_keeps_the_last_checkpoint(
-    half_run, smoke_run, text_file, rtd
+    half_run, light_run, text_file, rtd
 ):
     """A limit on the size of files makes large writes fail part-way, as a full disk does."""
-    arguments = pretrain_arguments(text_file, half_run, checkpoint_keep=1)
+    arguments = light_arguments(text_file, half_run, checkpoint_keep=1)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
     try:
@@ -139,7 +137,7 @@ def test_a_full_disk_is_a_clear_error_that_keeps_the_last_checkpoint(
 
     assert rtd(*arguments)[0] == 0
     assert [path.name for path in (half_run / "checkpoints").iterdir()] == ["20"]
-    assert_identical(saved_state(half_run), saved_state(smoke_run))
+    assert_identical(saved_state(half_run), saved_state(light_run))
 
 
 # Root may write anywhere by the capability CAP_DAC_OVERRIDE, so a child of root gives it up.
@@ -153,7 +151,7 @@ def test_a_read_only_workdir_is_a_clear_error(tmp_path, half_run, text_file):
     paths = [half_run, *half_run.rglob("*")]
     for path in paths:
         path.chmod(path.stat().st_mode & ~0o222)
-    command = ["-c", WITHOUT_PRIVILEGE, *RTD, *pretrain_arguments(text_file, half_run)]
+    command = ["-c", WITHOUT_PRIVILEGE, *RTD, *light_arguments(text_file, half_run)]
     with started(command, tmp_path / "log") as process:
         output = finish(process, 2)
     for path in paths:
@@ -163,7 +161,7 @@ def test_a_read_only_workdir_is_a_clear_error(tmp_path, half_run, text_file):
 
 
 def test_many_updates_that_are_not_finite_stop_the_run_with_a_sound_checkpoint(
-    half_run, smoke_run, text_file, rtd, monkeypatch
+    half_run, light_run, text_file, rtd, monkeypatch
 ):
     from rtd_jax.data.order import TrainingBatches
 
@@ -175,9 +173,9 @@ def test_many_updates_that_are_not_finite_stop_the_run_with_a_sound_checkpoint(
 
     monkeypatch.setattr(TrainingBatches, "batch", poisoned)
     settings = {"train_max_skipped_steps": 5, "checkpoint_every_steps": 1, "checkpoint_keep": 1}
-    status, _, messages = rtd(*pretrain_arguments(text_file, half_run, **settings))
+    status, _, messages = rtd(*light_arguments(text_file, half_run, **settings))
     assert status == 2 and "Step 12 was skipped" in messages
     assert "Stopped at step 19" in messages and "not finite for 5 steps in a row" in messages
     assert metrics(half_run)[-1]["skipped_steps"] == 2 and metrics(half_run)[-1]["loss"] > 0
     assert saved_steps(half_run) == [14]
-    assert json.dumps(rtd_jax.load(half_run).score(["Some text."]), allow_nan=False)
+    assert np.isfinite(rtd_jax.load(half_run).embed("Some text.")).all()

@@ -91,7 +91,8 @@ def test_tags_that_mark_no_entities_get_accuracy_alone(tmp_path):
     [
         (CLEAN, "in O\n\nin O\nRome B-LOC", r"dev.txt, line 4 has the label 'B-LOC'"),
         (CLEAN, "in O\nRome\n", r"dev.txt, line 2 has 1 column.*most lines have 2"),
-        ("word tag\n" + CLEAN, CLEAN, r"train.txt, line 1 has the tag 'tag'"),
+        ("wort typ\n" + CLEAN, CLEAN, r"train.txt, line 1 has the tag 'typ'"),
+        ("a NN B-NP B-PER\nb V B-VP O\nc V B-VP 0", CLEAN, r"line 3 has the tag '0'"),
         ("in\nRome\n", CLEAN, r"train.txt, line 1 has one column"),
     ],
 )

@@ -30,7 +30,7 @@ class TaskSpec:
 
 @dataclass(frozen=True)
 class Metadata:
-    """A workdir keeps all of it. An export keeps the first five fields, where they are set."""
+    """A workdir keeps all of it. An export keeps the first group of fields, where they are set."""
 
     sequence_length: int | None = None  # of the rows that the model was trained on
     electric_rate: float | None = None  # the selection rate, if the head gives Electric's energies
@@ -47,7 +47,8 @@ class Metadata:
     base_model: str | None = None
 
     def exported(self) -> dict[str, Any]:
-        return {name: x for name, x in [*asdict(self).items()][:5] if x is not None}
+        names = ("sequence_length", "electric_rate", "task", "trained_positions", "hub_name")
+        return {name: x for name, x in asdict(self).items() if name in names and x is not None}
 
     def positions_after(self, length: int) -> int | None:
         """`trained_positions`, once the model has been trained further on rows this long."""

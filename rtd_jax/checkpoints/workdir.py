@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
 import msgspec
@@ -118,11 +118,14 @@ def earlier_record(folder: Folder) -> RunRecord | None:
 
 def require_outside(folder: Folder, inputs: Iterable[File]) -> None:
     """Refuses an input that lies where the run writes, or clears what it wrote."""
-    root = folder.location if folder.remote else folder.path.resolve()
-    written = tuple(f"{root}/{name}" for name in (_RECORD, *_WRITTEN, "corpus/"))
+
+    def real(place: str) -> PurePath:
+        place = place.removeprefix("file://")
+        return PurePath(place) if is_remote(place) else Path(place).expanduser().resolve()
+
+    written = [real(f"{folder}/{name}") for name in (_RECORD, *_WRITTEN, "corpus")]
     for file in inputs:
-        place = file.location if is_remote(file.location) else str(Path(file.location).resolve())
-        if any(place == each or (each[-1] == "/" and place.startswith(each)) for each in written):
+        if any(map(real(file.location).is_relative_to, written)):
             raise UserError(
                 f"{file.name} is an input, and lies where the run in {folder} writes. Move it, or "
                 "choose another --workdir."

@@ -155,15 +155,21 @@ def _provenance(stored: StoredModel, *, generator: bool) -> Provenance | None:
     )
 
 
+def _clear_killed_export(folder: Folder) -> None:
+    """It left its scratch folder, and perhaps some files that it had already moved out of that."""
+    leftovers = list(folder.path.glob(_SCRATCH + "[a-z0-9_]" * 8))
+    ours = (*_FILES, *(f"{scratch.name}/" for scratch in leftovers))
+    if leftovers and all(name.startswith(ours) for name in folder.files()):
+        for name in _FILES:
+            folder.remove(name)
+        for scratch in leftovers:
+            shutil.rmtree(scratch)
+
+
 @contextmanager
 def _publishing(folder: Folder) -> Iterator[Path]:
     """Yields a scratch folder. Its files reach `folder` if all goes well, and otherwise none."""
-    leftovers = list(folder.path.glob(f"{_SCRATCH}*/"))
-    if leftovers and all(x in _FILES or x.startswith(_SCRATCH) for x in folder.files()):
-        for name in _FILES:  # an export was killed here
-            folder.remove(name)
-        for scratch_folder in leftovers:
-            shutil.rmtree(scratch_folder)
+    _clear_killed_export(folder)
     folder.require_empty()
     try:
         with ExitStack() as undo:

@@ -266,7 +266,11 @@ def _job(objective: PretrainObjective, corpora: Sequence[Corpus], folder: Folder
         f"{jax.default_backend().upper()} device(s): {train.steps:,} steps of {train.batch_size} "
         f"rows of {train.sequence_length} tokens, which is {passes} passes over the text."
     )
-    summed = recipe.objective.reduction == "sum"
+    # The losses of blind guesses.
+    per_row = train.sequence_length if recipe.objective.reduction == "sum" else 1
+    blind = per_row * math.log(objective.vocabulary.size)
+    settings = recipe.objective
+    blind_total = (1 + settings.correction_weight) * blind + settings.discriminator_weight * per_row
     keep = partial(keep_sentences, folder, corpora[0].tokenizer) if hosts.is_primary() else None
     return TrainingJob(
         trainer,
@@ -274,13 +278,13 @@ def _job(objective: PretrainObjective, corpora: Sequence[Corpus], folder: Folder
         batches.batch,
         heldout_evaluation(objective, trainer, corpora, keep),
         evaluate_every=recipe.evaluation.every_steps,
+        worst_loss=20 * blind_total,
         max_skipped_steps=train.max_skipped_steps,
         tokens_per_step=train.batch_size * train.sequence_length,
         diagnose=partial(
             diagnose,
             warmup_steps=warmup_steps(recipe.optimizer, train.steps),
-            blind_loss=math.log(objective.vocabulary.size)
-            * (train.sequence_length if summed else 1),
+            blind_loss=blind,
             generator_learns=recipe.generator.kind not in ("uniform", "frozen"),
         ),
     )

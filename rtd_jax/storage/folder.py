@@ -91,7 +91,7 @@ class Folder:
             return (self.path / name).is_file()
         try:  # `isfile` would take any failure for absence, and callers delete on that
             return bool(self._ask("info", f"{self._prefix}/{name}")["type"] == "file")
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return False
 
     def files(self) -> list[str]:
@@ -188,7 +188,7 @@ class Folder:
         while True:
             try:
                 return getattr(self._store, operation)(*arguments, **options)
-            except FileNotFoundError:
+            except (FileNotFoundError, NotADirectoryError):
                 raise
             except Exception as error:
                 if _needs_mending(error):
@@ -205,7 +205,7 @@ def _needs_mending(error: Exception) -> bool:
 
 
 def _raise_unless_absent(error: Exception) -> None:
-    if not isinstance(error, FileNotFoundError):
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
         raise error
 
 

@@ -15,7 +15,6 @@ from rtd_jax.errors import UserError
 from rtd_jax.tasks.examples import (
     Example,
     distinct_labels,
-    is_missing,
     label_key,
     spell_label,
     unknown_label,
@@ -42,8 +41,8 @@ class Classification(Task):
         cls, source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog, *, labelled: bool
     ) -> tuple[list[Example], TaskSpec]:
         examples, spec = read_rows(source, spec, config, log, labelled=labelled)
-        if not labelled and all(is_missing(example.target) for example in examples):
-            return [example._replace(target=None) for example in examples], spec
+        if all(example.target is None for example in examples):
+            return examples, spec
         glue = GLUE.get(spec.name)
         aliases = dict(zip(glue.other_labels, glue.labels, strict=True)) if glue else {}
         labels = (spell_label(example.target, example.origin) for example in examples)

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import groupby
 
@@ -9,13 +10,17 @@ from rtd_jax.checkpoints.metadata import TaskSpec
 from rtd_jax.config.settings import TaskConfig
 from rtd_jax.data.reading.log import Origin, ReadLog
 from rtd_jax.data.reading.readers import read_lines
+from rtd_jax.data.reading.table import fold
 from rtd_jax.errors import UserError
 from rtd_jax.tasks.examples import Example, spell_label
 from rtd_jax.tasks.metrics import split_tag
+from rtd_jax.tasks.tag_tables import TAG_NAME, WORD_NAMES
 
 Row = tuple[Origin, list[str]]
 
 _NUMBERING = re.compile(r"\d+([-.]\d+)?")
+_NO_WORD = re.compile(r"\d+[-.]\d+")  # `2-3` spans two words, and `4.1` is unspoken
+_COMMENT_MARKS = ("#", ";", "%%")
 _UNIVERSAL_COLUMNS, _UPOS = 10, 3  # in CoNLL-U
 
 
@@ -27,6 +32,10 @@ def read_conll(
     if not sentences:
         return [], spec
     first, cells = sentences[0][0]
+    if _is_header(cells):
+        log.skip("header", sentences[0].pop(0)[0])
+        if not (sentences := list(filter(None, sentences))):
+            return [], spec
     width = len(cells)
     if labelled and width < 2:
         raise UserError(
@@ -36,9 +45,13 @@ def read_conll(
     if width == 1:
         return [Example(rows[0][0], tuple(row[0] for _, row in rows)) for rows in sentences], spec
 
-    numbered = all(_NUMBERING.fullmatch(row[0]) for rows in sentences for _, row in rows)
-    if numbered and width == _UNIVERSAL_COLUMNS:  # `2-3` spans two words, and `4.1` is unspoken
-        sentences = [[row for row in rows if row[1][0].isdecimal()] for rows in sentences]
+    numbered = (
+        _share(_NUMBERING.fullmatch, (row[0] for rows in sentences for _, row in rows)) > 0.95
+    )
+    if numbered and width >= _UNIVERSAL_COLUMNS:
+        sentences = [
+            [row for row in rows if not _NO_WORD.fullmatch(row[1][0])] for rows in sentences
+        ]
         sentences = list(filter(None, sentences))
     if spec.columns[:1] != (width,):
         spec = replace(spec, columns=(width, *_find_columns(sentences, config, numbered)))
@@ -60,17 +73,17 @@ def read_conll(
 def _sentences(source: str, config: TaskConfig, log: ReadLog) -> list[list[Row]]:
     """Rows of equal width. A blank line, a new document or a new file ends a sentence."""
     lines = list(read_lines(source, config, log))
-    plain = [_cells(line) for _, line in lines if _is_filled(line) and not line.startswith("#")]
+    plain = [_cells(line) for _, line in lines if _is_filled(line) and line[0] not in "#;%"]
     width = Counter(map(len, plain)).most_common(1)[0][0] if plain else 2
     ends = {cell for cells in plain for cell in cells[-1:]}
 
     def is_comment(line: str) -> bool:
-        """A `#` also begins words, so only its failure to fit the table tells a comment."""
-        if not line.startswith("#"):
+        """These marks are also words, so only a line's failure to fit the table tells a comment."""
+        if not line.startswith(_COMMENT_MARKS):
             return False
-        cells = _cells(line)
-        fits = width == 1 or cells[-1] in ends or bool(split_tag(cells[-1])[0])
-        return len(cells) != width or not fits
+        word, last = (cells := _cells(line))[0], cells[-1]
+        is_tag = width == 1 or last in ends or last == last.upper() or bool(split_tag(last)[0])
+        return len(cells) != width or " " in word or (word in _COMMENT_MARKS and not is_tag)
 
     sentences = []
     for file, block in groupby(lines, lambda each: each[0].file if _is_filled(each[1]) else None):
@@ -105,49 +118,76 @@ def _cells(line: str) -> list[str]:
     return re.split(r" *\t[ \t]*" if "\t" in text else " +", text)
 
 
+def _is_header(cells: list[str]) -> bool:
+    names = list(map(fold, cells))
+    return any(x in WORD_NAMES for x in names) and any(TAG_NAME.match(x) for x in names)
+
+
 def _find_columns(
     sentences: list[list[Row]], config: TaskConfig, numbered: bool
 ) -> tuple[int, int]:
     """The words' column and the tags'. They are the same if there seem to be no tags."""
-    origin, cells = sentences[0][0]
-    values = [{row[n] for rows in sentences for _, row in rows} for n in range(len(cells))]
-    word = _chosen(config.text_field, "text_field", len(cells))
-    tag = _chosen(config.label_field, "label_field", len(cells))
+    columns = list(zip(*(row for rows in sentences for _, row in rows), strict=True))
+    word = _chosen(config.text_field, "text_field", len(columns))
+    tag = _chosen(config.label_field, "label_field", len(columns))
     if tag is None:
-        universal = numbered and len(cells) == _UNIVERSAL_COLUMNS
-        tag = _UPOS if universal else _tag_column(values, besides=word)
+        universal = numbered and len(columns) >= _UNIVERSAL_COLUMNS
+        tag = _UPOS if universal else _tag_column(columns, word, numbered)
     if word is not None:
         return word, tag
 
-    # Columns of numbers count words or characters. Those of few values name sentences or files.
-    texts = [n for n, each in enumerate(values) if not all(map(_NUMBERING.fullmatch, each))]
-    most = max((len(values[n]) for n in texts if n != tag), default=0)
-    word = next((n for n in texts if n != tag and 2 * len(values[n]) > most), None)
+    # Columns full of digits count things, and those of few values name sentences or files.
+    variety = {
+        n: len(set(column))
+        for n, column in enumerate(columns)
+        if n != tag and _share(re.compile(r"\d").search, column) <= 0.95
+    }
+    word = next((n for n in variety if 2 * variety[n] > max(variety.values())), None)
     if word is None:
-        return (tag, tag) if numbered else (0, tag)
+        return (tag, tag) if numbered else (int(tag == 0), tag)
     if (
         not config.label_field
-        and len(values[tag]) > 2 * len(values[word])
-        and not _kinds(values[tag])
+        and len(set(columns[tag])) > 2 * variety[word]
+        and not _marks(columns[tag])
     ):
-        raise _unclear(origin)  # the tags seem to come first
+        raise _unclear(sentences[0][0][0])  # the tags seem to come first
     return word, tag
 
 
-def _tag_column(values: list[set[str]], besides: int | None) -> int:
-    """The last column that marks entities, or else the last that is more than a placeholder."""
-    columns = [n for n in range(len(values)) if n != besides]
-    marking = [n for n in columns if all(split_tag(tag)[0] for tag in values[n])]
-    if not marking or (marking[-1] != columns[-1] and not _kinds(values[marking[-1]])):
-        return next((n for n in reversed(columns) if values[n] - {"_", "-"}), columns[-1])
-    # Where entities nest, the inner ones follow in a column of the same types.
-    while len(marking) > 1 and _kinds(values[marking[-1]]) <= _kinds(values[marking[-2]]):
+def _tag_column(columns: list[tuple[str, ...]], word: int | None, numbered: bool) -> int:
+    """The last column that marks entities, or else the last that is no placeholder or lemma."""
+    others = [n for n, column in enumerate(columns) if n != word and set(column) - {"_", "-"}]
+    marking = [n for n in others if n > 0 and _marks(columns[n])]
+    # The first column may have words such as "I", so it takes more to believe that it has the tags.
+    if 0 in others and _marks(columns[0]) > max([0.9, *(_marks(columns[n]) for n in marking)]):
+        return 0
+    if not marking:
+        lemmas = sum(fold(a) == fold(b) for a, b in zip(columns[0], columns[-1], strict=True))
+        skips = len(others) > 2 and 3 * lemmas > len(columns[0])
+        return others[-1 - skips] if others else len(columns) - 1
+    # Where entities nest, the inner ones follow in a column of the same types, which may be empty.
+    while len(marking) > 1 and (inner := _types(columns[marking[-1]])) <= _types(
+        columns[marking[-2]]
+    ):
+        if not (inner or numbered):
+            break
         marking.pop()
     return marking[-1]
 
 
-def _kinds(tags: set[str]) -> set[str]:
-    return {kind for place, kind in map(split_tag, tags) if place not in ("", "O")}
+def _marks(column: tuple[str, ...]) -> float:
+    """The share of cells that mark entities or their absence, or 0 if it is too small to tell."""
+    share = _share(lambda tag: split_tag(tag)[0], (x for x in column if x not in ("_", "-")))
+    return share if share > 0.25 else 0
+
+
+def _types(tags: tuple[str, ...]) -> set[str]:
+    return {kind for place, kind in map(split_tag, set(tags) - {"_", "-"}) if place != "O"}
+
+
+def _share(test: Callable[[str], object], cells: Iterable[str]) -> float:
+    results = [bool(test(cell)) for cell in cells]
+    return sum(results) / max(len(results), 1)
 
 
 def _chosen(column: str | None, setting: str, width: int) -> int | None:

@@ -15,8 +15,8 @@ from rtd_jax.errors import UserError, suggest
 log = logging.getLogger(__name__)
 
 # What spreadsheets, data frames and databases write in place of a value.
-_MISSING = re.compile(r"|NaN|<NA>|\\N|#(N/A|NV|N/D|[A-Z/0]+[!?])")
-_MAYBE_MISSING = ("na", "n/a", "nan", "null", "none")  # these can also be meant
+_MISSING = re.compile(r"|NaN|<NA>|\\N|#(?i:N/A|NV|N/D|[A-Z/0]+[!?])")
+_MAYBE_MISSING = ("na", "n/a", "nan", "null", "none", "?")  # these can also be meant
 
 
 class Example(NamedTuple):
@@ -52,7 +52,7 @@ def spell_label(cell: Any, origin: Origin) -> str:
 @lru_cache(maxsize=2**16)
 def label_key(label: str) -> str:
     """What all spellings of a label share. Spreadsheets and data frames turn 1 into 1.0."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", fold(label))
+    return re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", fold(label))
 
 
 def distinct_labels(spellings: Iterable[str]) -> tuple[str, ...]:
@@ -73,7 +73,8 @@ def warn_of_odd_labels(examples: Sequence[Example]) -> None:
     keys = set(map(label_key, origins))
     for label, origin in reversed(origins.items()):
         parts = [part for part in re.split(r"[][\s,;|'\"]+", label) if part]
-        if len(set(parts)) > 1 and keys.issuperset(map(label_key, parts)):
+        alone = [label_key(part) in keys for part in set(parts)]
+        if len(alone) > 1 and (all(alone) or (any(alone) and re.search(r"[,;|]\S", label))):
             log.warning(
                 f"{origin} has {label!r}, which joins other labels, so this looks multi-label. "
                 "Classification gives one label to a text, and takes each combination for a class."

@@ -14,7 +14,7 @@ from rtd_jax.data.reading.log import ReadLog
 from rtd_jax.data.reading.numbers import parse_numbers
 from rtd_jax.errors import UserError
 from rtd_jax.nn.attention.mask import piece_positions
-from rtd_jax.tasks.examples import Example, is_missing
+from rtd_jax.tasks.examples import Example
 from rtd_jax.tasks.metrics import regression_scores
 from rtd_jax.tasks.tables import read_rows
 from rtd_jax.tasks.task import EncodedExample, Outputs, Prediction, Task
@@ -34,8 +34,8 @@ class Regression(Task):
         cls, source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog, *, labelled: bool
     ) -> tuple[list[Example], TaskSpec]:
         examples, spec = read_rows(source, spec, config, log, labelled=labelled)
-        if not labelled and all(is_missing(example.target) for example in examples):
-            return [example._replace(target=None) for example in examples], spec
+        if all(example.target is None for example in examples):
+            return examples, spec
         values = parse_numbers([(each.origin, each.target) for each in examples], config.decimal)
         return [e._replace(target=value) for e, value in zip(examples, values, strict=True)], spec
 

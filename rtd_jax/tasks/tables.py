@@ -10,6 +10,7 @@ from typing import Any
 from rtd_jax.checkpoints.metadata import TaskSpec
 from rtd_jax.config.settings import TaskConfig
 from rtd_jax.data.reading import Origin, ReadLog, Table, format_of, read_lines, read_table
+from rtd_jax.data.reading.documents import is_prose
 from rtd_jax.data.reading.table import ID_NAMES, TEXT_NAMES, fold
 from rtd_jax.errors import UserError
 from rtd_jax.tasks.examples import Example, is_missing
@@ -32,7 +33,7 @@ _TEXT_HEADER = re.compile(r'(^|\t)[ "]*(sentence|text)[ "]*(\t|$)', re.IGNORECAS
 def read_rows(
     source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog, *, labelled: bool
 ) -> tuple[list[Example], TaskSpec]:
-    """A target is its cell as it stands, with "" for an empty one."""
+    """A target is its cell as it stands, with "" for an empty one, or None if all are empty."""
     table = _open(source, spec, config, log)
     label = _label_column(table, spec, config, labelled=labelled)
     texts = _text_columns(table, spec, config, label)
@@ -41,7 +42,7 @@ def read_rows(
             f"{table.origin}: the column {label!r} cannot be both the text and the label. "
             "Name them with --set data.text_field=NAME and --set data.label_field=NAME."
         )
-    if not (config.text_field or spec.text_fields or spec.name in GLUE):
+    if not (label or config.text_field or spec.text_fields or spec.name in GLUE):
         table.require_header(log)
     id_column = next(filter(None, map(table.find, ID_NAMES)), None)
     examples = [
@@ -53,6 +54,8 @@ def read_rows(
         )
         for origin, fields in table
     ]
+    if not labelled and all(is_missing(example.target) for example in examples):
+        examples = [example._replace(target=None) for example in examples]
     return examples, replace(spec, text_fields=texts, label_field=label)
 
 
@@ -64,7 +67,9 @@ def only_column(table: Table, names: Sequence[str], setting: str, besides: Seque
         if column not in besides and column not in map(table.find, ID_NAMES)
     ]
     if setting == "text":  # a name is not enough: `article` may hold an article's number
-        others = [column for column in others if not _holds_ids(table, column)] or others
+        worded = [column for column in others if not _holds_ids(table, column)]
+        if any(is_prose(cell) for column in worded for cell in table.sample(column)):
+            others = worded
     found = [column for column in map(table.find, names) if column in others] or others
     if len(found) != 1:
         raise UserError(
@@ -77,7 +82,9 @@ def only_column(table: Table, names: Sequence[str], setting: str, besides: Seque
 
 def _holds_ids(table: Table, column: str) -> bool:
     cells = [str(cell).strip() for cell in table.sample(column) if not is_missing(cell)]
-    return fold(column) != "text" and all(re.fullmatch(r"[!-~]*\d[!-~]*", cell) for cell in cells)
+    return fold(column) != "text" and all(
+        re.fullmatch(r"[!-~]*[\d._/-][!-~]*\w|\d+( \w+)?", cell) for cell in cells
+    )
 
 
 def _open(source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog) -> Table:

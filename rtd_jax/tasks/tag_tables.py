@@ -3,7 +3,7 @@
 import ast
 import re
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 from rtd_jax.config.settings import TaskConfig
@@ -17,7 +17,9 @@ from rtd_jax.tasks.tables import only_column
 WORD_NAMES = ("tokens", "words", "token", "word", "form")
 _TAG_NAMES = ("tags", "ner_tags", "labels", "tag", "ner_tag", "label", "ner", "upos", "pos")
 _NUMPY_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+)[\s,]*""")
-_SENTENCE_ID = re.compile(r"sent(ence)?[ _-]*(id|idx|no|number|#)?")
+TAG_NAME = re.compile(r"(ner|ne|u?pos|tags?|labels?)([\W_]|$)")
+_SENTENCE_ID = re.compile(r"(sent|sentence|doc|document)[ _-]*(id|idx|index|no|num|number|#)?")
+_LONGEST_SENTENCE = 200  # words
 
 
 def is_table(source: str, config: TaskConfig) -> bool:
@@ -26,11 +28,15 @@ def is_table(source: str, config: TaskConfig) -> bool:
         return True
     words = {*WORD_NAMES, "text", "sentence", fold(config.text_field or "text")}
     tags = {*_TAG_NAMES, fold(config.label_field or "tag")}
-    for _, line in islice(read_lines(source, config, ReadLog()), 20):
+    top = [line for _, line in islice(read_lines(source, config, ReadLog()), 50)]
+    if any(line.startswith("# ") for line in top) and any("\t" in line for line in top):
+        return False  # tables have no comments
+    for number, line in enumerate([x for x in top if x.strip(" \t,;|")][:4]):
         names = {fold(cell.strip('" ')) for cell in re.split(r"[,;|\t]", line)}
-        named = names & tags or any(map(_SENTENCE_ID.fullmatch, names))
-        if len(names) > 1 and names & words and named and not any(map(str.isdecimal, names)):
-            return True
+        has_ids = any(map(_SENTENCE_ID.fullmatch, names))
+        # Further down, `word` and `label` with a tab between may be a row of a CoNLL file.
+        if names & words and (has_ids or (names & tags and (number == 0 or "\t" not in line))):
+            return len(names) > 1
     return False
 
 
@@ -45,7 +51,9 @@ def read_tag_table(
     usual = next(filter(None, map(table.find, WORD_NAMES)), None)
     name = config.text_field or usual or only_column(table, TEXT_NAMES, "text", [tags])
     words = table.require(name, "data.text_field")
-    ids = next((x for x in table.columns if x != words and _SENTENCE_ID.fullmatch(fold(x))), None)
+    ids = [x for x in table.columns if x != words and _SENTENCE_ID.fullmatch(fold(x))]
+    if not ids and (plain := table.find("id")):  # it may also number the words
+        ids = [plain] * any(a == b for a, b in pairwise(table.sample(plain)))
 
     if any(len(_items(cell)) > 1 or isinstance(cell, list) for cell in table.sample(tags or words)):
         rows = [
@@ -72,18 +80,23 @@ def read_tag_table(
     ]
 
 
-def _sentences(table: Table, ids: str | None) -> list[list[Record]]:
+def _sentences(table: Table, ids: list[str]) -> list[list[Record]]:
     """A new id opens a sentence or, in a table without ids, an empty row does."""
     sentences: list[list[Record]] = []
-    current, line = None, -1
+    current: dict[str, Any] = {}
+    line = -1
     for record in table:
-        name = record.fields[ids] if ids else None
-        opens = not is_missing(name) and name != current if ids else record.origin.line != line + 1
+        given = {name: record.fields[name] for name in ids if not is_missing(record.fields[name])}
+        opens = current | given != current if ids else record.origin.line != line + 1
         if opens or not sentences:
             sentences.append([])
-            current = name
         sentences[-1].append(record)
-        line = record.origin.line
+        current, line = current | given, record.origin.line
+    if len(sentences) == 1 and len(sentences[0]) > _LONGEST_SENTENCE:
+        raise UserError(
+            f"{table.origin}: nothing says where its sentences end. Add a column 'sentence_id', "
+            "or an empty row after each sentence."
+        )
     return sentences
 
 
@@ -100,6 +113,8 @@ def _items(cell: Any) -> list[Any]:
 def _example(
     words: list[tuple[Origin, Any]], tags: list[Any] | None, origin: Origin, labelled: bool
 ) -> Example:
+    if empty := [at for at, word in words if word is None]:
+        raise UserError(f"{empty[0]} has a word that is missing. Mend or remove it.")
     texts = tuple(str(word) for _, word in words)
     if tags is None or (not labelled and all(map(is_missing, tags))):
         return Example(origin, texts)

@@ -37,6 +37,7 @@ class TrainingJob:
     evaluate_every: int
     max_skipped_steps: int
     tokens_per_step: float
+    worst_loss: float  # on held-out data, beyond which the run has diverged
     # Warnings about the course of the run, given its training lines so far.
     diagnose: Callable[[Sequence[MetricsLine]], list[str]] = lambda lines: []
 
@@ -108,7 +109,7 @@ class Loop:
                     break
         if step < trainer.steps:
             raise Interrupted(step, self._signal or signal.SIGTERM)
-        return state, heldout or _finite({"step": step} | job.evaluate(state.params))
+        return state, heldout or self._sound({"step": step} | job.evaluate(state.params))
 
     def _next_call(self, step: int) -> range:
         """Several steps at once where nothing falls due among them, and otherwise one."""
@@ -186,7 +187,12 @@ class Loop:
             line = {"step": step, "split": "heldout"} | figures
             self.metrics.write(line)
             self.monitor.show(line)
-        return _finite({"step": step} | figures)
+        return self._sound({"step": step} | figures)
+
+    def _sound(self, heldout: MetricsLine) -> MetricsLine:
+        if not heldout["loss"] < self.job.worst_loss:
+            raise _diverged(heldout["step"], f"its held-out loss is {heldout['loss']:.3g}")
+        return heldout
 
     def _save(self, step: int, state: TrainState, lasting: bool) -> None:
         self.checkpoints.wait()  # or the host would hold two copies
@@ -223,12 +229,6 @@ class Loop:
         finally:
             for number, handler in earlier.items():
                 signal.signal(number, handler or signal.SIG_DFL)
-
-
-def _finite(heldout: MetricsLine) -> MetricsLine:
-    if not math.isfinite(heldout["loss"]):
-        raise _diverged(heldout["step"], "its held-out loss is not finite")
-    return heldout
 
 
 def _diverged(step: int, sign: str) -> UserError:

@@ -136,8 +136,10 @@ class _Sheet:
             return
         delimiter = self.dialect.delimiter
         rows = [row for row in delimiter.join(cells).split("\n") if row]
-        # A comma within a sentence has a space after it.
-        if {row.count(delimiter) - row.count(f"{delimiter} ") for row in rows} == {len(cells) - 1}:
+        # A comma within a sentence has a space after it, and a label comes again and again.
+        counts = {row.count(delimiter) - row.count(f"{delimiter} ") for row in rows}
+        ends = [row.rpartition(delimiter)[2].strip() for row in rows if delimiter in row]
+        if counts == {len(cells) - 1} or (len(set(ends)) < len(ends) == len(rows) and all(ends)):
             last = origin.line + sum(cell.count("\n") for cell in cells)
             log.warn(
                 "stray quotes",

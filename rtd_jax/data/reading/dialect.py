@@ -107,7 +107,7 @@ def _header(rows: list[_Row]) -> _Row:
     top = rows[:_MOST_TITLE_ROWS]
     wide = [row for row in top if len(row.cells) >= usual_width] or top
     first = wide[0]
-    if _has_known_name(first):
+    if _has_known_name(first) and not any(_known(row) > _known(first) for row in wide[1:3]):
         return first
     # A title can be as wide as the data, and data with unquoted commas wider than its header.
     like_title = len(first.cells) == 1 or "" in first.cells[1:] or _has_number(first)
@@ -115,7 +115,7 @@ def _header(rows: list[_Row]) -> _Row:
         set_apart = above is not None and row.line > above.line + 1
         if _has_number(row):  # data, as in `2,nice,review`
             continue
-        surely = sum(fold(cell) in COLUMN_NAMES for cell in row.cells) > 1
+        surely = _known(row) > 1
         if _has_known_name(row) and (row.line < first.line or set_apart or like_title or surely):
             return row
     mostly_even = 2 * sum(row.width >= len(first.cells) for row in rows) > len(rows)
@@ -126,8 +126,12 @@ def _has_number(row: _Row) -> bool:
     return any(re.fullmatch(r"\d[\d./:-]*", cell.strip()) for cell in row.cells)
 
 
+def _known(row: _Row) -> int:
+    return sum(fold(cell) in COLUMN_NAMES for cell in row.cells)
+
+
 def _has_known_name(row: _Row) -> bool:
-    return all(map(could_be_name, row.cells)) and any(fold(c) in COLUMN_NAMES for c in row.cells)
+    return all(map(could_be_name, row.cells)) and _known(row) > 0
 
 
 def could_be_name(cell: str) -> bool:

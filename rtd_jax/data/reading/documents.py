@@ -77,6 +77,12 @@ def _separator(
         return config.documents
     head = first_text(file, config, _HEAD).strip()
     if _is_parted_by_blank_lines(head):
+        if head.count("\n") > 60 * len(_BLANK_LINES.split(head)):
+            log.warn(
+                "documents",
+                f"{file.name} was parted into long documents at its few blank lines. If each line "
+                f"is a document, use {option('documents', 'lines')}.",
+            )
         return "blank-lines"
     if _BLANK_LINES.search(head):
         log.warn(
@@ -89,9 +95,9 @@ def _separator(
 
 
 def _is_parted_by_blank_lines(head: str) -> bool:
-    """A handful of blank lines among hundreds of others are strays, as are a few in thousands."""
+    """One or two blank lines among hundreds of others are strays, as are a few in thousands."""
     parts, lines = len(_BLANK_LINES.split(head)), head.count("\n")
-    return parts > 1 and lines < parts * (100 if parts < 10 else 500)
+    return parts > 1 and lines < parts * (100 if parts < 4 else 500)
 
 
 def _separator_for_short_files(files: list[File], config: DataConfig) -> Separator:
@@ -148,7 +154,7 @@ def _text_field(table: Table, config: DataConfig, log: ReadLog) -> str:
         return column
     sample = [record.fields for record in islice(table.raw_records(), 100)]
     named = [column for name in TEXT_NAMES if (column := table.find(name))]
-    prose = [c for c in table.columns if any(_is_prose(fields[c]) for fields in sample)]
+    prose = [c for c in table.columns if any(is_prose(fields[c]) for fields in sample)]
     # A name is not enough where the prose is elsewhere: `article` may hold an article's number.
     obvious = [column for column in named if column in prose] or named + prose
     obvious = list(table.columns) if len(table.columns) == 1 else obvious
@@ -162,10 +168,10 @@ def _text_field(table: Table, config: DataConfig, log: ReadLog) -> str:
     return obvious[0]
 
 
-def _is_prose(value: Any) -> bool:
+def is_prose(value: Any) -> bool:
     """Nested prose counts too, or a title beside a list of paragraphs would pass for the text."""
     if isinstance(value, dict | list):
-        return any(map(_is_prose, value.values() if isinstance(value, dict) else value))
+        return any(map(is_prose, value.values() if isinstance(value, dict) else value))
     return isinstance(value, str) and (len(value.split()) > 2 or not value.isascii())
 
 

@@ -37,10 +37,17 @@ def parquet_rows(file: File) -> Iterator[dict[str, Any]]:
 
 
 def _features(metadata: dict[bytes, bytes] | None) -> dict[str, Any]:
-    """How the `datasets` library describes the columns that hold class labels."""
+    """How the `datasets` library describes the columns that hold lists of class labels.
+
+    A single label stays a number: it may be a rating, and its order says which class is positive.
+    """
     about = json.loads((metadata or {}).get(b"huggingface", "{}"))
     features = about.get("info", {}).get("features") or {}
-    return {name: each for name, each in features.items() if "ClassLabel" in str(each)}
+    return {
+        name: each
+        for name, each in features.items()
+        if "ClassLabel" in str(each) and "names" not in each
+    }
 
 
 def _named(value: Any, feature: Any) -> Any:

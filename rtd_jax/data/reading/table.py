@@ -12,7 +12,7 @@ from rtd_jax.errors import UserError, suggest
 
 # What people call the column that holds their text.
 TEXT_NAMES = ("text", "content", "body", "document", "article", "sentence", "review")
-COLUMN_NAMES = {*TEXT_NAMES, "label", "score", "question", "sentence1", "sentence2"}
+COLUMN_NAMES = {*TEXT_NAMES, "label", "score", "question", "sentence1", "sentence2", "sentiment"}
 ID_NAMES = ("index", "idx", "id")
 
 
@@ -60,8 +60,7 @@ class Table:
         names = [fold(column) for column in self.columns]
         if not self.header_is_guessed or {*COLUMN_NAMES, *ID_NAMES}.intersection(names):
             return
-        one_word_each = all(re.fullmatch(r"[^\W\d][\w#-]*|column \d+", name) for name in names)
-        like_names = one_word_each or any(map(_is_name_of_text, names))
+        like_names = all(_is_like_name(column, self.sample(column)) for column in self.columns)
         if not like_names or any(name in self.sample(name) for name in self.columns):
             raise UserError(
                 f"{self.origin} looks like data, not like a header. Add a header row that names "
@@ -76,9 +75,13 @@ class Table:
         return f"{names} and more" if len(self.columns) > 30 else names or "none"
 
 
-def _is_name_of_text(name: str) -> bool:
-    """As `review text` is."""
-    return bool(re.fullmatch(r"(\w+ )?text( \w+)?", name))
+def _is_like_name(name: str, cells: list[str]) -> bool:
+    """A name is short, and unlike the cells below it: one word, in title case, or far shorter."""
+    words, lengths = name.split(), sorted(map(len, cells)) or [0]
+    if len(words) > 4 or name.isdigit() or name.endswith((".", "!", "。")):
+        return False
+    unlike = len(words) == 1 or name.istitle() or 2 * len(name) < lengths[len(lengths) // 2]
+    return unlike or bool(re.search(r"\b(text|column \d+)\b|\([A-Z]+\)", name, re.IGNORECASE))
 
 
 def fold(name: str) -> str:
