@@ -109,6 +109,7 @@ SPELLINGS = [
     ("a.txt", as_lines("file-1 {s} {n} {w} {t}")),
     ("a.txt", as_lines("{w}\t{n}\t9{n}\t{t}\r")),
     ("a.tsv", as_lines("{n}\t{w}\t{t}\tO", "#\tsource\t[2009-10-17]\n")),
+    ("a.tsv", as_lines("{w}\t{t}\tO\tO")),
     ("a.iob2", as_lines("{n}\t{w}\t{t}\t-\tme", "# text = a b\n")),
     ("a.txt", as_lines("s{s}_t{n}\t{w}\t{t}", "%% a remark on it\n")),
     ("a.tsv", lambda each: "TOKEN\tNE-COARSE\tMISC\n" + as_lines("{w}\t{t}\tx", "# a\n")(each)),

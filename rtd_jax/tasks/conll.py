@@ -130,9 +130,10 @@ def _find_columns(
     columns = list(zip(*(row for rows in sentences for _, row in rows), strict=True))
     word = _chosen(config.text_field, "text_field", len(columns))
     tag = _chosen(config.label_field, "label_field", len(columns))
-    if tag is None:
-        universal = numbered and len(columns) >= _UNIVERSAL_COLUMNS
-        tag = _UPOS if universal else _tag_column(columns, word, numbered)
+    if tag is None and numbered and len(columns) >= _UNIVERSAL_COLUMNS:
+        tag = _UPOS + _spells(columns[1], columns[_UPOS])  # CoNLL-2009 has a second lemma there
+    elif tag is None:
+        tag = _tag_column(columns, word)
     if word is not None:
         return word, tag
 
@@ -154,7 +155,7 @@ def _find_columns(
     return word, tag
 
 
-def _tag_column(columns: list[tuple[str, ...]], word: int | None, numbered: bool) -> int:
+def _tag_column(columns: list[tuple[str, ...]], word: int | None) -> int:
     """The last column that marks entities, or else the last that is no placeholder or lemma."""
     others = [n for n, column in enumerate(columns) if n != word and set(column) - {"_", "-"}]
     marking = [n for n in others if n > 0 and _marks(columns[n])]
@@ -162,17 +163,20 @@ def _tag_column(columns: list[tuple[str, ...]], word: int | None, numbered: bool
     if 0 in others and _marks(columns[0]) > max([0.9, *(_marks(columns[n]) for n in marking)]):
         return 0
     if not marking:
-        lemmas = sum(fold(a) == fold(b) for a, b in zip(columns[0], columns[-1], strict=True))
-        skips = len(others) > 2 and 3 * lemmas > len(columns[0])
+        skips = len(others) > 2 and _spells(columns[0], columns[-1])
         return others[-1 - skips] if others else len(columns) - 1
     # Where entities nest, the inner ones follow in a column of the same types, which may be empty.
-    while len(marking) > 1 and (inner := _types(columns[marking[-1]])) <= _types(
-        columns[marking[-2]]
-    ):
-        if not (inner or numbered):
+    while len(marking) > 1:
+        outer, inner = (_types(columns[n]) for n in marking[-2:])
+        if not inner <= outer or (not inner and "NP" in outer):  # chunks hold no entities
             break
         marking.pop()
     return marking[-1]
+
+
+def _spells(words: tuple[str, ...], lemmas: tuple[str, ...]) -> bool:
+    pairs = [(fold(a), fold(b)) for a, b in zip(words, lemmas, strict=True) if a.isalpha()]
+    return 3 * sum(a == b for a, b in pairs) > len(pairs)
 
 
 def _marks(column: tuple[str, ...]) -> float:
