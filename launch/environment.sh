@@ -24,8 +24,10 @@ install_with_uv() {
   local torch install=("$venv/bin/uv" pip install --quiet --native-tls --python "$venv")
   torch=$(grep -o 'torch==[0-9.]*' "$checkout/pyproject.toml")
   "$venv/bin/python" -m pip install --quiet uv || return
-  [[ $1 != dev ]] || "${install[@]}" --torch-backend cpu --no-deps "$torch" ||
-    echo "PyTorch's own index is out of reach, so it comes with its default build." >&2
+  if [[ $1 == dev ]] && ! "${install[@]}" --torch-backend cpu --no-deps "$torch"; then
+    echo "PyTorch's own index is out of reach, so pip chooses the build." >&2
+    "$venv/bin/python" -m pip install --quiet --no-compile --no-deps "$torch" || return
+  fi
   "${install[@]}" --editable "$checkout${1:+[$1]}"
 }
 

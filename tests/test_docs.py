@@ -67,7 +67,5 @@ def test_the_loop_of_ones_own_runs():
     assert float(names["value"]) == pytest.approx(6.91 + 50 * 0.693, abs=0.5)  # log 1000, log 2
     assert names["gradients"]["params"]["embeddings"]["tokens"].any()
     names["tokens"] = names["jnp"].where(names["real"], names["tokens"], 7)  # other padding
-    key = jax.random.key(2)
-    assert jax.jit(names["loss"])(names["variables"], key) == pytest.approx(
-        names["value"], rel=1e-6
-    )
+    again = jax.jit(names["loss"])(names["variables"], jax.random.key(2))
+    assert float(again) == pytest.approx(float(names["value"]), rel=1e-6)

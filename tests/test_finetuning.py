@@ -167,6 +167,15 @@ def test_a_fine_tuned_model_learns_values_in_any_unit_from_pairs(reviews, tmp_pa
         predict(exported, ["film"])
 
 
+def test_a_run_that_blows_up_fails_but_one_with_an_outlier_to_predict_does_not(base, tmp_path):
+    train = write(tmp_path, "a.csv", "text,value\ngood,1\nbad,2\n")
+    files = {"train": train, "validation": write(tmp_path, "b.csv", "text,value\nfilm,900\n")}
+    assert finetune(base, task="regression", workdir=tmp_path / "a", **files)["loss"] > 1e6
+    files, settings = files | {"validation": train}, {"optimizer.learning_rate": 1000}
+    with pytest.raises(UserError, match="has diverged"):
+        finetune(base, task="regression", workdir=tmp_path / "b", settings=settings, **files)
+
+
 def test_a_tagger_tells_case_and_tags_a_sentence_longer_than_the_model(base, tmp_path):
     tags = {"Rose": "B-CASE-NO", "rose": "O", "in": "O", "Oslo": "B-LOC"}
     sentences = [np.random.default_rng(n).choice(list(tags), n).tolist() for n in range(1, 24)]

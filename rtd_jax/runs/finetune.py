@@ -161,7 +161,7 @@ class _Tuner:
             batch,
             evaluate,
             evaluate_every=self.batches.steps_per_epoch,
-            worst_loss=1000,  # blind guesses give a few
+            worst_loss=1000 * task.blind_loss(validation),
             max_skipped_steps=config.train.max_skipped_steps,
             tokens_per_step=sum(len(p.tokens) for p in pieces) / self.batches.steps_per_epoch,
         )

@@ -168,6 +168,7 @@ def _starting_point(
         networks, weights = objective_class(recipe).from_pretrained(recipe, model, generator)
         require_positions(networks, recipe.train.sequence_length)
         names = [each.name if each else None for each in (model, generator)]
+        # A frozen generator alone leaves the encoder to start from scratch.
         notes = Metadata(init=names[0], init_generator=names[1], trained_positions=1)
         if model:
             known = model.metadata

@@ -67,6 +67,10 @@ class Regression(Task):
     def losses(logits: Array, batch: Batch) -> Array:
         return (logits[..., 0] - batch.targets) ** 2
 
+    def blind_loss(self, cases: Sequence[EncodedExample]) -> float:
+        """One outlier among the validation values can make it huge."""
+        return max(1.0, float(np.mean([float(case.pieces[0].targets[0]) ** 2 for case in cases])))
+
     def decode(self, case: EncodedExample, outputs: Outputs) -> Prediction:
         return {"value": float(outputs[0][0, 0]) * self.spec.target_scale + self.spec.target_mean}
 

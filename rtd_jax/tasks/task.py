@@ -79,6 +79,10 @@ class Task(ABC):
         """The loss at each place, from [B, T, C]. Unless a task says otherwise, it has classes."""
         return cross_entropy(logits, jnp.maximum(batch.targets, 0))
 
+    def blind_loss(self, cases: Sequence[EncodedExample]) -> float:
+        """Roughly the loss of a model that has learned nothing. Far more shows divergence."""
+        return 1.0
+
     @abstractmethod
     def decode(self, case: EncodedExample, outputs: Outputs) -> Prediction: ...
 
