@@ -132,7 +132,7 @@ class QuestionAnswering(Task):
         table = read_table(source, config, log)
         question = table.require(config.text_field or "question", "data.text_field")
         context = table.require("context", "data.pair_field")
-        name = next(filter(None, map(table.find, ID_NAMES)), "")
+        name = table.find_any(ID_NAMES) or ""
         return [
             Example(origin, (row[question], row[context]), id=row.get(name, "").strip() or None)
             for origin, row in table.raw_records()

@@ -44,7 +44,7 @@ def read_rows(
         )
     if not (label or config.text_field or spec.text_fields or spec.name in GLUE):
         table.require_header(log)
-    id_column = next(filter(None, map(table.find, ID_NAMES)), None)
+    id_column = table.find_any(ID_NAMES)
     examples = [
         Example(
             origin,

@@ -45,10 +45,10 @@ def read_tag_table(
 ) -> list[Example]:
     table = read_table(source, config, log)
     tag_names = [config.label_field] if config.label_field else _TAG_NAMES
-    tags = next(filter(None, map(table.find, tag_names)), None)
+    tags = table.find_any(tag_names)
     if labelled:
         tags = table.require(tags or tag_names[0], "data.label_field")
-    usual = next(filter(None, map(table.find, WORD_NAMES)), None)
+    usual = table.find_any(WORD_NAMES)
     name = config.text_field or usual or only_column(table, TEXT_NAMES, "text", [tags])
     words = table.require(name, "data.text_field")
     ids = [x for x in table.columns if x != words and _SENTENCE_ID.fullmatch(fold(x))]

@@ -152,9 +152,8 @@ def _text_field(table: Table, config: DataConfig, log: ReadLog) -> str:
         return table.require(config.text_field, "text_field")
     if column := table.find("text"):
         return column
-    sample = [record.fields for record in islice(table.raw_records(), 100)]
     named = [column for name in TEXT_NAMES if (column := table.find(name))]
-    prose = [c for c in table.columns if any(is_prose(fields[c]) for fields in sample)]
+    prose = [c for c in table.columns if any(map(is_prose, table.sample(c)))]
     # A name is not enough where the prose is elsewhere: `article` may hold an article's number.
     obvious = [column for column in named if column in prose] or named + prose
     obvious = list(table.columns) if len(table.columns) == 1 else obvious

@@ -1,8 +1,9 @@
 """Records with named fields: what every format but plain text is read as."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -52,8 +53,16 @@ class Table:
             + f"Name the column with {option(setting.removeprefix('data.'), 'NAME')}."
         )
 
+    def find_any(self, names: Iterable[str]) -> str | None:
+        """The column of the first of these names that the table has."""
+        return next(filter(None, map(self.find, names)), None)
+
     def sample(self, column: str) -> list[Any]:
-        return [record.fields[column] for record in islice(self.raw_records(), 100)]
+        return [record.fields[column] for record in self._first_records]
+
+    @cached_property
+    def _first_records(self) -> list[Record]:
+        return list(islice(self.raw_records(), 100))
 
     def require_header(self, log: ReadLog) -> None:
         """Refuses to lose a sheet's first row by taking it for names that we do not know."""
