@@ -12,7 +12,6 @@ import argparse
 import json
 import statistics
 import tempfile
-from dataclasses import asdict
 from pathlib import Path
 
 import probe
@@ -21,7 +20,7 @@ from race import recipe_of
 import rtd_jax
 from rtd_jax.cli import process
 from rtd_jax.config.parsing import to_config_dict, update
-from rtd_jax.config.settings import PretrainConfig
+from rtd_jax.config.settings import PretrainConfig, TokenizerConfig
 from rtd_jax.data.reading import describe_sources
 
 ROUND = 50  # steps
@@ -36,9 +35,10 @@ def steps_in(minutes: float, recipe: PretrainConfig) -> int:
 def prepared(text: Path, recipe: PretrainConfig, cache: Path) -> Path:
     """Runs with the same text and tokenizer settings share one corpus, and so one vocabulary."""
     digest = describe_sources([str(text)], recipe.data)[:8]
-    name = "-".join(map(str, [digest, *asdict(recipe.tokenizer).values()]))
+    settings = {key: getattr(recipe.tokenizer, key) for key in vars(TokenizerConfig())}
+    name = "-".join(map(str, [digest, *settings.values()]))
     if not (cache / f"{name}.tokenizer").exists():
-        rtd_jax.train_tokenizer(text, cache / f"{name}.tokenizer", **asdict(recipe.tokenizer))
+        rtd_jax.train_tokenizer(text, cache / f"{name}.tokenizer", **settings)
     if not (cache / name).exists():
         rtd_jax.prepare(text, cache / name, tokenizer=cache / f"{name}.tokenizer")
     return cache / name

@@ -35,6 +35,9 @@ _SIZES = {
 _FAMILIES = {
     "Electra": {"embedding_size": 24, "layer_norm_eps": 1e-2},
     "Bert": {},
+    "Roberta": {"type_vocab_size": 1, "layer_norm_eps": 1e-2},
+    "XLMRoberta": {"type_vocab_size": 1},
+    "DistilBert": {"hidden_dim": 40},
     "ModernBert": {
         "local_attention": 8,
         "local_rope_theta": 50.0,
@@ -65,7 +68,7 @@ def save(model, folder, tokens=TOKENS, **options):
     backend.normalizer = normalizers.NFC()
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     backend.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 0))
-    types = [] if model.config.model_type == "modernbert" else ["token_type_ids"]
+    types = ["token_type_ids"] * (getattr(model.config, "type_vocab_size", 0) > 1)
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend,
         model_input_names=["input_ids", *types, "attention_mask"],

@@ -73,7 +73,7 @@ def measure(mode, devices):
     share = held / sum(leaf.nbytes for leaf in leaves) if mode == "fsdp" else None
 
     by_rows, sums = gradients(layout, trainer.function, bare_state(large_params(objective)))
-    contrastive = TrainStep(InBatchNegatives(), OptimizerConfig(), 9, microbatches=2)
+    contrastive = TrainStep(InBatchNegatives(), OptimizerConfig(), microbatches=2)
     whole = gradients(layout, contrastive, bare_state(InBatchNegatives.params))
     return {"gradients": by_rows, "sums": sums, "share": share, "whole batch": whole}
 

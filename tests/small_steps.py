@@ -7,10 +7,12 @@ import numpy as np
 
 from rtd_jax.config.parsing import update
 from rtd_jax.config.recipes import load_recipe
+from rtd_jax.config.settings import OptimizerConfig
 from rtd_jax.data.batch import Batch, Vocabulary
 from rtd_jax.models.bert import Bert
 from rtd_jax.nn.layers import ComputeOptions
 from rtd_jax.objectives.catalog import fresh_networks, objective_class
+from rtd_jax.training.optimizer import Schedule
 from rtd_jax.training.step import StepInput, TrainState, row_keys
 
 CLS, PAD, SEP, UNK, MASK = SPECIALS = (0, 1, 2, 3, 4)
@@ -65,7 +67,7 @@ def uneven_batch(rows, seed=0):
 
 def make_feed(batch, rows=None):
     rows = np.arange(len(batch.tokens), dtype=np.int32) if rows is None else rows
-    return StepInput(batch, rows, np.zeros_like(rows))
+    return StepInput.of(batch, rows, 0, Schedule.of(OptimizerConfig(), 10))
 
 
 def bare_state(params):

@@ -73,7 +73,7 @@ def test_every_place_in_a_step_has_a_source_of_its_own(changes, monkeypatch):
     monkeypatch.setattr(Dropout, "__call__", recording)
     # Blocks are traced once for each spec, so this one must be like no other test's.
     objective = make_objective({"model.layers": 2, "model.dropout": 0.123} | changes)
-    gradients = jax.jit(TrainStep(objective, OptimizerConfig(), 10, microbatches=2).gradients)
+    gradients = jax.jit(TrainStep(objective, OptimizerConfig(), microbatches=2).gradients)
     state, feed = bare_state(large_params(objective)), make_feed(make_batch([[9], [9]]))
     for step in range(2):
         jax.block_until_ready(gradients(state._replace(step=np.int32(step)), feed))

@@ -176,7 +176,9 @@ def test_a_tensor_that_does_not_fit_is_named(name, tensor, message, folder):
 @pytest.mark.parametrize(
     ("class_name", "key", "value"),
     [
-        ("BertModel", "model_type", "roberta"),
+        ("BertModel", "model_type", "albert"),
+        ("RobertaModel", "pad_token_id", None),
+        ("DistilBertModel", "activation", "relu"),
         ("BertModel", "hidden_act", "gelu_new"),
         ("BertModel", "position_embedding_type", "relative_key"),
         ("BertModel", "is_decoder", True),

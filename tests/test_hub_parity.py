@@ -9,7 +9,6 @@ import pytest
 import torch
 import transformers
 from hub_models import (
-    POSITIONS,
     assert_same,
     load_stock,
     random_params,
@@ -19,6 +18,7 @@ from hub_models import (
     shapes,
 )
 
+from rtd_jax.data.pieces import Piece, lay_out
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import UserError
 from rtd_jax.hub.downloads import fetch
@@ -54,6 +54,19 @@ CASES = [
     ),
     ("ModernBertForTokenClassification", TOKEN, THREE),
     ("ModernBertForQuestionAnswering", "question_answering", {}),
+    *(
+        (family + suffix, head, settings)
+        for family in ("Roberta", "DistilBert")
+        for suffix, head, settings in [
+            ("Model", "none", {}),
+            ("ForMaskedLM", "mlm", {}),
+            ("ForSequenceClassification", SEQUENCE, THREE),
+            ("ForTokenClassification", TOKEN, THREE),
+            ("ForQuestionAnswering", "question_answering", {}),
+        ]
+    ),
+    ("XLMRobertaForMaskedLM", "mlm", {}),
+    ("XLMRobertaForSequenceClassification", SEQUENCE, {"num_labels": 1}),
 ]
 every_class = pytest.mark.parametrize(("class_name", "head", "settings"), CASES)
 
@@ -67,7 +80,7 @@ def ours(network, tokenizer, texts=PAIR):
     """Our outputs for a pair, in a row that ends in padding."""
     tokens, types = tokenizer.add_special_tokens(*tokenizer.encode(texts))
     rows = [tokens, np.ones_like(tokens), types]
-    rows = [np.pad(row, (0, POSITIONS - len(row)))[None] for row in rows]
+    rows = [np.pad(row, (0, network.spec.max_positions - len(row)))[None] for row in rows]
     outputs = np.asarray(compiled(network.spec)({"params": network.params}, *rows))[0]
     whole_text = network.spec.head == SEQUENCE
     return outputs[0] if whole_text else outputs[: len(tokens)]
@@ -116,7 +129,7 @@ def test_an_imported_model_gives_transformers_logits(class_name, head, settings,
 def test_an_export_gives_our_logits_and_comes_back_unchanged(class_name, head, settings, tmp_path):
     source = save(reference(class_name, **settings), tmp_path / "source")
     network, tokenizer = invented(source)
-    if class_name == "BertModel":
+    if class_name in ("BertModel", "RobertaModel"):
         network.params["pooler"] = read_network(source).params["pooler"]
     out = write(network, tokenizer, tmp_path / "out")
 
@@ -128,8 +141,25 @@ def test_an_export_gives_our_logits_and_comes_back_unchanged(class_name, head, s
     assert_same(back.params, network.params)
 
 
-def test_a_modern_discriminator_is_a_stock_body_that_keeps_its_head(tmp_path):
-    network, tokenizer = invented(save(reference("ModernBertModel"), tmp_path / "in"), head="rtd")
+@pytest.mark.parametrize("family", ["Roberta", "DistilBert"])
+def test_each_piece_of_a_packed_row_gets_the_logits_that_it_gets_alone(family, tmp_path):
+    model = reference(f"{family}ForTokenClassification")
+    network, tokenizer = read_network(save(model, tmp_path)), Tokenizer.load(tmp_path)
+    pieces = [Piece(*tokenizer.add_special_tokens(ids)) for ids in tokenizer.encode(PAIR)]
+    row = lay_out([pieces], (1, network.spec.max_positions))
+    logits = compiled(network.spec)({"params": network.params}, *row[:3])
+    for segment, text in enumerate(PAIR, 1):
+        assert_close(np.asarray(logits)[row.segments == segment], theirs(model, tmp_path, [text]))
+
+
+@pytest.mark.parametrize(
+    ("family", "new_layers"),
+    [("ModernBert", {"head"}), ("Roberta", set()), ("DistilBert", {"pre_classifier"})],
+)
+def test_a_discriminator_with_no_class_is_a_stock_body_that_keeps_its_head(
+    family, new_layers, tmp_path
+):
+    network, tokenizer = invented(save(reference(f"{family}Model"), tmp_path / "in"), head="rtd")
     out = write(network, tokenizer, tmp_path / "out")
 
     extra = {f"rtd_head.{x}.{y}" for x in ("dense", "output") for y in ("weight", "bias")}
@@ -141,12 +171,12 @@ def test_a_modern_discriminator_is_a_stock_body_that_keeps_its_head(tmp_path):
     assert_close(ours(network, tokenizer), logits[:, 0].numpy())
     back = read_network(out)
     assert back.spec == network.spec
-    assert_same(back.params, network.params)
+    assert_same({part: back.params[part] for part in network.params}, network.params)
 
     _, report = transformers.AutoModelForSequenceClassification.from_pretrained(
         out, output_loading_info=True
     )
-    assert {name.split(".")[0] for name in report["missing_keys"]} == {"head", "classifier"}
+    assert {name.split(".")[0] for name in report["missing_keys"]} == {"classifier", *new_layers}
 
 
 def test_a_linear_generator_is_a_token_classifier_over_the_vocabulary(tmp_path):

@@ -29,7 +29,7 @@ from rtd_jax.objectives.catalog import fresh_networks
 from rtd_jax.objectives.rtd import ReplacedTokenDetection
 from rtd_jax.storage.folder import Folder
 from rtd_jax.training.parallel import AXIS, DeviceLayout
-from rtd_jax.training.step import StepInput, TrainStep
+from rtd_jax.training.step import TrainStep
 from rtd_jax.training.trainer import largest_divisor
 
 pytestmark = pytest.mark.slow
@@ -108,13 +108,13 @@ def lowered(config, mode, platform):
     vocabulary, compute = Vocabulary(30_522, 0, 1, 2, 3, (0,)), ComputeOptions.of(hardware, kernel)
     objective = ReplacedTokenDetection(config, networks, vocabulary, compute)
     microbatches = rows // 8 // largest_divisor(rows // 8, hardware.microbatch_size)
-    step = TrainStep(objective, config.optimizer, config.train.steps, microbatches)
+    step = TrainStep(objective, config.optimizer, microbatches)
 
     state = jax.eval_shape(step.init, 0)
-    table, column = (jax.ShapeDtypeStruct(shape, np.int32) for shape in [(rows, length), (rows,)])
+    table = np.zeros((rows, length), np.int32)
     eight = AbstractMesh((8,), (AXIS,), axis_types=(AxisType.Auto,))
     jitted = DeviceLayout(mode, None if kernel == "cudnn" else eight).jit_step(step, state)
-    traced = jitted.trace(state, StepInput(Batch(table, table, table), column, column))
+    traced = jitted.trace(state, make_feed(Batch(table, table, table)))
     return traced.lower(lowering_platforms=(platform,))
 
 
@@ -141,7 +141,7 @@ def test_a_modern_recipe_lowers_with_its_fused_kernel(platform, call, monkeypatc
 
 
 def test_gradients_cross_the_devices_once_however_many_microbatches_there_are():
-    step = TrainStep(make_objective(), OptimizerConfig(), 9, microbatches=4)
+    step = TrainStep(make_objective(), OptimizerConfig(), microbatches=4)
     state, feed = jax.eval_shape(step.init, 0), make_feed(uneven_batch(8))
     traced = jax.make_jaxpr(partial(step.gradients, axis=AXIS), axis_env=[(AXIS, 8)])(state, feed)
     sums = [each for each in traced.eqns if each.primitive.name == "psum"]

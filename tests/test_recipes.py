@@ -23,7 +23,7 @@ def with_settings(*assignments):
 @pytest.mark.parametrize("name", recipe_names())
 def test_every_recipe_describes_networks_that_fit_its_rows(name):
     config = recipe(name=name)
-    assert fresh_networks(config, 1000).max_positions >= config.train.sequence_length
+    assert fresh_networks(config, 1000).max_positions >= (config.train.sequence_length or 8)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from small_steps import (
 
 from rtd_jax.config.settings import OptimizerConfig
 from rtd_jax.errors import UserError
-from rtd_jax.training.optimizer import direction, learning_rate
+from rtd_jax.training.optimizer import Schedule, direction
 from rtd_jax.training.parallel import DeviceLayout
 from rtd_jax.training.step import TrainStep
 from rtd_jax.training.trainer import Trainer
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.slow
 
 def gradients(changes, microbatches=1):
     objective = make_objective(changes)
-    step = TrainStep(objective, OptimizerConfig(), 10, microbatches)
+    step = TrainStep(objective, OptimizerConfig(), microbatches)
     return jax.jit(step.gradients)(bare_state(large_params(objective)), make_feed(uneven_batch(32)))
 
 
@@ -97,7 +97,7 @@ def test_running_out_of_memory_names_the_setting_to_lower():
 
 def test_the_schedule_is_a_warm_up_times_a_decay_from_step_zero():
     config = OptimizerConfig(learning_rate=2.0, warmup_steps=10)
-    rates = [float(learning_rate(config, 100, step)) for step in (0, 4, 9, 50, 99)]
+    rates = [float(Schedule.of(config, 100).rate(step)) for step in (0, 4, 9, 50, 99)]
     assert rates == pytest.approx([2 * 0.1, 2 * 0.5 * 0.96, 2 * 0.91, 2 * 0.5, 2 * 0.01])
 
 

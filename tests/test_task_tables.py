@@ -107,7 +107,7 @@ def test_cut_examples_are_kept_counted_and_reported(tmp_path, caplog):
 def test_pairs_are_cut_as_the_tokenizers_library_cuts_them(first, second, length):
     texts = "good " * first, "bad " * second
     task = Classification(TaskSpec("classification", length), tokenizer())
-    reference = tokenizers.Tokenizer.from_str(tokenizer()._backend.to_str())
+    reference = tokenizers.Tokenizer.from_str(tokenizer().backend.to_str())
     reference.enable_truncation(length)
     (case,) = task.encode([Example(None, texts)])
     assert case.pieces[0].tokens.tolist() == reference.encode(*texts).ids

@@ -41,6 +41,9 @@ class Metadata:
     steps: int | None = None  # of the whole run
     given_tokenizer: bool = False  # so `tokenizer.*` describes it, and did not make it
     embeddings: Sharing = "shared"  # among a pre-training run's networks
+    vocabulary: dict[str, int | float] | None = (
+        None  # its size and fit, before and after a transfer
+    )
     # The names of the models that a pre-training or a fine-tuning run started from.
     init: str | None = None
     init_generator: str | None = None

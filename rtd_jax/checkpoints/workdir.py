@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from rtd_jax.checkpoints.metadata import Metadata
+from rtd_jax.config.combinations import NEW_TOKENIZER
 from rtd_jax.config.parsing import flatten
 from rtd_jax.config.settings import FinetuneConfig, PretrainConfig, RunConfig
 from rtd_jax.data.reading.files import File
@@ -139,7 +140,7 @@ def require_same_recipe(folder: Folder, record: RunRecord, now: RunConfig) -> No
     before, after = (dict(flatten(asdict(config))) for config in (earlier, now))
     if after.get("train.steps", 0) > before.get("train.steps", 0):
         del before["train.steps"]
-    free = (*_FREE, "tokenizer.") if record.notes.given_tokenizer else _FREE
+    free = (*_FREE, *NEW_TOKENIZER) if record.notes.given_tokenizer else _FREE
     _refuse_changes(folder, {k: v for k, v in before.items() if not k.startswith(free)}, after)
 
 

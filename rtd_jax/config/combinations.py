@@ -1,9 +1,10 @@
-"""Refuses settings that are each valid, and make no sense together."""
+"""How settings bear on each other: those that clash, and those that a run chooses itself."""
 
 from dataclasses import asdict
+from typing import TypeVar
 
-from rtd_jax.config.parsing import flatten
-from rtd_jax.config.settings import PretrainConfig
+from rtd_jax.config.parsing import flatten, update
+from rtd_jax.config.settings import PretrainConfig, RunConfig
 from rtd_jax.errors import UserError
 
 _DEFAULTS = dict(flatten(asdict(PretrainConfig())))
@@ -12,6 +13,25 @@ _DEFAULTS = dict(flatten(asdict(PretrainConfig())))
 GENERATOR_OPTIMIZER = [key for key in _DEFAULTS if key.startswith("generator.optimizer.")]
 TEMPERATURES = ["objective.temperature", "objective.start_temperature"]
 SAMPLING = [*TEMPERATURES, "objective.disallow_correct", "objective.sample_without_dropout"]
+
+NEW_TOKENIZER = ("tokenizer.kind", "tokenizer.vocab_size", "tokenizer.lowercase")
+_SIZES = ("train.steps", "train.batch_size", "train.sequence_length", "optimizer.learning_rate")
+
+AnyRunConfig = TypeVar("AnyRunConfig", bound=RunConfig)
+
+
+def open_settings(config: RunConfig) -> list[str]:
+    values = dict(flatten(asdict(config)))
+    return [k for k in (*_SIZES, "tokenizer.transfer", *NEW_TOKENIZER) if values.get(k, 0) is None]
+
+
+def as_settled(config: AnyRunConfig, earlier: RunConfig) -> AnyRunConfig:
+    """The settings, with what an earlier start of the run chose for those that they leave open."""
+    keys, stored = open_settings(config), dict(flatten(asdict(earlier)))
+    if isinstance(config, PretrainConfig) and stored.get("train.minutes"):
+        keys += ["train.minutes"] * ("train.steps" in keys and not config.train.minutes)
+        keys += ["train.steps", "optimizer.warmup_steps"]
+    return update(config, {key: stored[key] for key in keys if key in stored})
 
 
 def require_defaults(config: PretrainConfig, setting: str, keys: list[str], reason: str) -> None:

@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, Optional, TypeAlias, TypeVar
 
 from msgspec import Meta
 
@@ -11,11 +11,19 @@ _INT, _FLOAT = 2**31 - 1, sys.float_info.max
 Count = Annotated[int, Meta(ge=1, le=_INT, description="a whole number of 1 or more")]
 Whole = Annotated[int, Meta(ge=0, le=_INT, description="a whole number of 0 or more")]
 Length = Annotated[int, Meta(ge=8, le=2**20, description="a whole number of 8 or more")]
+Shortlist = Annotated[int, Meta(ge=2, le=2**14, description="a whole number from 2 to 16,384")]
 Positive = Annotated[float, Meta(gt=0, le=_FLOAT, description="a number above 0")]
 Weight = Annotated[float, Meta(ge=0, le=_FLOAT, description="a number of 0 or more")]
 Share = Annotated[float, Meta(ge=0, le=1, description="a number from 0 to 1")]
 Rate = Annotated[float, Meta(gt=0, le=1, description="a number above 0, up to 1")]
 BelowOne = Annotated[float, Meta(ge=0, lt=1, description="a number from 0 to below 1")]
+
+# A recipe may leave such a setting at None, and the run chooses it before anything reads it.
+if TYPE_CHECKING:
+    _Value = TypeVar("_Value")
+    Open: TypeAlias = Annotated[_Value, "or None"]
+else:
+    Open = Optional
 
 Sharing = Literal["shared", "gdes", "separate"]
 GeneratorKind = Literal["trained", "tied", "uniform", "frozen"]
@@ -24,6 +32,7 @@ Selection = Literal["exact", "coin", "words", "spans"]
 Dtype = Literal["float32", "bfloat16"]
 Platform = Literal["cpu", "gpu", "tpu"]
 TokenizerKind = Literal["wordpiece", "bpe", "unigram"]
+Transfer = Literal["keep", "trim", "extend", "replace"]
 Separator = Literal["auto", "blank-lines", "lines", "files"]
 Format = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet"]
 
@@ -87,12 +96,13 @@ class ObjectiveConfig:
     reduction: Literal["mean", "sum"] = "mean"
     discriminator_weight: Weight = 50.0
     correction_weight: Weight = 0.0
+    softmax_size: Shortlist | None = None  # the whole vocabulary
 
 
 @dataclass(frozen=True)
 class OptimizerConfig:
     name: OptimizerName = "paper_adam"
-    learning_rate: Positive = 5e-4
+    learning_rate: Open[Positive] = 5e-4
     schedule: Literal["linear", "wsd"] = "linear"
     warmup_steps: Whole | None = None  # a tenth of the run
     decay_share: Rate = 0.2
@@ -106,9 +116,10 @@ class OptimizerConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
-    steps: Count = 1_000_000
-    batch_size: Count = 128
-    sequence_length: Length = 128
+    steps: Open[Whole] = 1_000_000
+    minutes: Positive | None = None  # in place of steps
+    batch_size: Open[Count] = 128
+    sequence_length: Open[Length] = 128
     random_token_types: bool = True
     max_skipped_steps: Count = 20
 
@@ -117,9 +128,18 @@ class TrainConfig:
 class TokenizerConfig:
     """The tokenizer that is trained when none is given."""
 
-    kind: TokenizerKind = "wordpiece"
-    vocab_size: Count = 30_522
-    lowercase: bool = False
+    kind: Open[TokenizerKind] = "wordpiece"
+    vocab_size: Open[Count] = 30_522
+    lowercase: Open[bool] = False
+
+
+@dataclass(frozen=True)
+class RunTokenizerConfig(TokenizerConfig):
+    """With what a run does to the tokenizer of the model that it continues from."""
+
+    transfer: Open[Transfer] = "keep"
+    new_words: Count = 8000
+    source: str | None = None  # a tokenizer to take in place of training one
 
 
 @dataclass(frozen=True)
@@ -205,7 +225,7 @@ class PretrainConfig(RunConfig):
     generator: GeneratorConfig = GeneratorConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
     train: TrainConfig = TrainConfig()
-    tokenizer: TokenizerConfig = TokenizerConfig()
+    tokenizer: RunTokenizerConfig = RunTokenizerConfig()
     data: DataConfig = DataConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
 

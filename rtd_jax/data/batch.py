@@ -24,6 +24,7 @@ class Vocabulary:
     mask_id: int
     special_ids: tuple[int, ...]  # the four above and any others, the unknown token among them
     continuing_ids: tuple[int, ...] = ()  # those that go on with a word, where that is needed
+    frequencies: tuple[float, ...] = ()  # of each token in the corpus, where that is needed
 
 
 class Batch(NamedTuple):

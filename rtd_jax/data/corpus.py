@@ -20,6 +20,7 @@ VERSION = 1
 MANIFEST = "corpus.json"
 UNFINISHED = "UNFINISHED"
 SHARD_NAME = re.compile(r"tokens-[0-9a-f]{32}\.bin")
+_STRETCH, _MOST_STRETCHES = 1024, 16_384
 REMEDY = "Copy the corpus again, or prepare it again."
 
 
@@ -77,6 +78,12 @@ class Stream:
                     parts.append(filler[:wanted])
                 index, offset, wanted = index + 1, 0, wanted - len(parts[-1])
         return np.frombuffer(bytearray().join(parts), self.dtype).reshape(len(starts), width)
+
+    def frequencies(self, vocab_size: int) -> np.ndarray:
+        """Each token's share of the stream, or of evenly spaced stretches of a long one."""
+        starts = np.arange(0, len(self), max(_STRETCH, len(self) // _MOST_STRETCHES))
+        values = self.windows(starts, _STRETCH)
+        return np.bincount(values[values < vocab_size], minlength=vocab_size) / values.size
 
     def check(self) -> None:
         """Refuses missing shards and, where they are local, shards of the wrong size."""

@@ -48,7 +48,7 @@ def prepare(
     passages = read_documents(sources, data, log)
     # Reading starts before writing does, since `out` may lie inside a folder of sources.
     passages = itertools.chain(list(itertools.islice(passages, 1)), passages)
-    documents = _gather(_encode(passages, tokenizer, progress), tokenizer.unk_id, out)
+    documents = _gather(encode_passages(passages, tokenizer, progress), tokenizer.unk_id, out)
     dtype = np.dtype("<u2" if tokenizer.vocabulary.size <= 2**16 - 2 else "<u4")
     fingerprint = hashlib.sha256()
     unknown = duplicates = without_tokens = 0
@@ -118,8 +118,8 @@ def make_room(out: Folder) -> None:
     out.require_empty()
 
 
-def _encode(
-    passages: Iterable[Passage], tokenizer: Tokenizer, progress: Progress | None
+def encode_passages(
+    passages: Iterable[Passage], tokenizer: Tokenizer, progress: Progress | None = None
 ) -> Iterator[tuple[np.ndarray, bool]]:
     """Each passage's ids, and whether it ends a document.
 

@@ -55,8 +55,8 @@ class Tokenizer:
             mask_id=ids["mask_token"],
             special_ids=tuple(sorted(index for index, token in added.items() if token.special)),
         )
-        self._backend = backend
-        self._roles = roles
+        self.backend = backend
+        self.roles = roles
         self._single, self._pair = self._settle_templates()
 
     @classmethod
@@ -73,40 +73,40 @@ class Tokenizer:
             # A model's own class would replace the rules in tokenizer.json with its defaults.
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_input_names": inputs,
-            **self._roles,
+            **self.roles,
             **({"model_max_length": max_length} if max_length else {}),
         }
         out = Folder(folder)
-        out.write("tokenizer.json", self._backend.to_str())
+        out.write("tokenizer.json", self.backend.to_str())
         out.write_json("tokenizer_config.json", settings)
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of all that decides which ids a text gets."""
         # The library can misread the last bit of a Unigram score, so that bit must not count.
-        spec = json.loads(self._backend.to_str(), parse_float=lambda x: float(np.float32(x)))
+        spec = json.loads(self.backend.to_str(), parse_float=lambda x: float(np.float32(x)))
         parts = [spec[part] for part in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
-        text = json.dumps([*parts, self._roles], sort_keys=True)
+        text = json.dumps([*parts, self.roles], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     @property
     def config(self) -> TokenizerConfig:
         """The settings that come nearest to describing it."""
         kinds: dict[str, TokenizerKind] = {"BPE": "bpe", "Unigram": "unigram"}
-        kind = kinds.get(type(self._backend.model).__name__, "wordpiece")
-        normalizer = self._backend.normalizer
+        kind = kinds.get(type(self.backend.model).__name__, "wordpiece")
+        normalizer = self.backend.normalizer
         lowercase = normalizer is not None and "A" not in normalizer.normalize_str("A")
         return TokenizerConfig(kind, self.vocabulary.size, lowercase)
 
     def token(self, id: int) -> str:
-        return self._backend.id_to_token(int(id)) or ""
+        return self.backend.id_to_token(int(id)) or ""
 
     def decode(self, ids: Ids) -> str:
         """The text of tokens from the middle of a text: a word begins with its space."""
         # A decoder treats its first token differently, so another token goes first.
         first = self.vocabulary.cls_id
-        text = self._backend.decode([first, *map(int, ids)], skip_special_tokens=False)
-        return text.removeprefix(self._backend.decode([first], skip_special_tokens=False))
+        text = self.backend.decode([first, *map(int, ids)], skip_special_tokens=False)
+        return text.removeprefix(self.backend.decode([first], skip_special_tokens=False))
 
     def vocabulary_with_words(self) -> Vocabulary:
         """With the ids whose text joins a letter, digit, mark or byte to the token before."""
@@ -146,7 +146,7 @@ class Tokenizer:
         cls, sep = self.vocabulary.cls_id, self.vocabulary.sep_id
         single, pair = ([item.token for item in self._template(n)] for n in (1, 2))
         if single != [cls, None, sep] or (pair[0], pair[-1]) != (cls, sep):
-            steps = [self._backend.post_processor]  # a byte-level one trims offsets, so it stays
+            steps = [self.backend.post_processor]  # a byte-level one trims offsets, so it stays
             steps = [step for step in steps if isinstance(step, processors.ByteLevel)]
             template = processors.TemplateProcessing(
                 single="cls $A sep",
@@ -156,13 +156,13 @@ class Tokenizer:
                     {"id": "sep", "ids": [sep], "tokens": [self.token(sep)]},
                 ],
             )
-            self._backend.post_processor = processors.Sequence([*steps, template])
+            self.backend.post_processor = processors.Sequence([*steps, template])
         return self._template(1), self._template(2)
 
     def _template(self, texts: int) -> list[TemplateItem]:
         """Finds the template by framing texts of one token each."""
-        mask = self._roles["mask_token"]
-        probe = self._backend.encode(mask, mask if texts == 2 else None)
+        mask = self.roles["mask_token"]
+        probe = self.backend.encode(mask, mask if texts == 2 else None)
         items = zip(probe.ids, probe.special_tokens_mask, probe.type_ids, strict=True)
         return [TemplateItem(token if added else None, kind) for token, added, kind in items]
 
@@ -175,9 +175,9 @@ class Tokenizer:
         The library's `encode_special_tokens` would hide the markers, and a Unigram model would
         still find "</s>" in its own vocabulary.
         """
-        spec = json.loads(self._backend.to_str())
+        spec = json.loads(self.backend.to_str())
         model = spec["model"]
-        alias = {token: uuid.uuid4().hex for token in self._roles.values()}
+        alias = {token: uuid.uuid4().hex for token in self.roles.values()}
         for added in spec["added_tokens"]:
             added["content"] = alias.get(added["content"], added["content"])
         if model["type"] == "Unigram":

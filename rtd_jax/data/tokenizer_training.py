@@ -33,6 +33,7 @@ SPECIALS = list(ROLES.values())
 # Characters of text for each entry of the vocabulary. Unigram's trainer is much the slowest.
 SAMPLE_PER_ENTRY = {"wordpiece": 2_000, "bpe": 2_000, "unigram": 400}
 SAMPLE_LIMITS = (4_000_000, 100_000_000)
+REPORT_SAMPLE = 500_000
 JOINERS = "\u200c\u200d"  # invisible, but part of a word's spelling in Persian or Hindi
 LONGEST_WORD = 48  # in characters; longer runs, as in scripts without spaces, are cut
 WORD = re.compile(r"[一-鿿]|[^\s一-鿿]+")  # for the report: a Chinese character counts as one
@@ -64,7 +65,10 @@ def train_tokenizer(
     backend.add_special_tokens([tokenizers.AddedToken("[MASK]", lstrip=True, special=True)])
     name = f"{config.kind} of {backend.get_vocab_size():,} tokens"
     tokenizer = Tokenizer(backend, ROLES, name)
-    return tokenizer, {"kind": config.kind, **_measure(tokenizer, draw_sample(sample, 500_000))}
+    return tokenizer, {
+        "kind": config.kind,
+        **_measure(tokenizer, draw_sample(sample, REPORT_SAMPLE)),
+    }
 
 
 def draw_sample(texts: Iterable[str], size: int) -> list[str]:
@@ -233,9 +237,12 @@ def _character_class(characters: Iterable[str]) -> str:
     return "".join(map(re.escape, sorted(characters)))
 
 
+def count_words(texts: Iterable[str]) -> int:
+    return max(1, sum(len(WORD.findall(text)) for text in texts))
+
+
 def _measure(tokenizer: Tokenizer, texts: list[str]) -> dict[str, Any]:
     ids = np.concatenate(tokenizer.encode(texts))
-    words = sum(len(WORD.findall(text)) for text in texts)
     unknown_rate = float(np.sum(ids == tokenizer.unk_id) / max(len(ids), 1))
     if unknown_rate > HIGH_UNKNOWN_RATE:
         logger.warning(
@@ -244,7 +251,7 @@ def _measure(tokenizer: Tokenizer, texts: list[str]) -> dict[str, Any]:
         )
     return {
         "vocab_size": tokenizer.vocabulary.size,
-        "tokens_per_word": len(ids) / max(words, 1),
+        "tokens_per_word": len(ids) / count_words(texts),
         "characters_per_token": sum(map(len, texts)) / max(len(ids), 1),
         "unknown_rate": unknown_rate,
     }

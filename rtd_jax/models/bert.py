@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -13,13 +13,31 @@ from rtd_jax.config.settings import ModelConfig
 from rtd_jax.data.batch import Batch, Params
 from rtd_jax.errors import UserError
 from rtd_jax.hub.tensors import Links, TensorLink, dense_links, norm_links
-from rtd_jax.models.heads import DetectionHead
+from rtd_jax.models.heads import DetectionHead, spare_detection_links
 from rtd_jax.models.spec import Head, NetworkSpec
 from rtd_jax.nn.attention.layer import Attention
 from rtd_jax.nn.attention.mask import AttentionMask, Direction, attention_mask, piece_positions
 from rtd_jax.nn.layers import ComputeOptions, Dense, gelu
 from rtd_jax.nn.randomness import Dropout
 from rtd_jax.nn.stack import Block, run_blocks
+
+
+class BlockNames(NamedTuple):
+    """What transformers calls the parts of a block."""
+
+    layers: str = "encoder.layer"
+    qkv: tuple[str, ...] = ("attention.self.query", "attention.self.key", "attention.self.value")
+    output: str = "attention.output.dense"
+    attention_norm: str = "attention.output.LayerNorm"
+    up: str = "intermediate.dense"
+    down: str = "output.dense"
+    feed_forward_norm: str = "output.LayerNorm"
+
+
+class LMNames(NamedTuple):
+    dense: str
+    norm: str
+    bias: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,10 +69,18 @@ class Electra(NetworkSpec):
         "is_decoder": False,
         "add_cross_attention": False,
     }
-    lm_transform: ClassVar = "generator_predictions"
-    lm_bias: ClassVar = "generator_lm_head.bias"
+    block_names: ClassVar = BlockNames()
+    lm_names: ClassVar = LMNames(
+        "generator_predictions.dense", "generator_predictions.LayerNorm", "generator_lm_head.bias"
+    )
+    drops_attention_output: ClassVar[bool] = True
 
     type_count: int = 2
+
+    @property
+    def first_position(self) -> int:
+        """The row of the position table at which a piece starts."""
+        return 0
 
     @property
     def reads_token_types(self) -> bool:
@@ -70,7 +96,8 @@ class Electra(NetworkSpec):
         return super().from_recipe(model, vocab_size)
 
     def table_sizes(self) -> dict[str, int]:
-        return super().table_sizes() | {"positions": self.max_positions, "types": self.type_count}
+        sizes = {"positions": self.first_position + self.max_positions, "types": self.type_count}
+        return super().table_sizes() | {name: rows for name, rows in sizes.items() if rows}
 
     def embed(self, tables: Mapping[str, Array], batch: Batch) -> Array:
         if (length := batch.tokens.shape[1]) > self.max_positions:
@@ -78,10 +105,13 @@ class Electra(NetworkSpec):
                 f"Rows have {length} tokens, but the model has only {self.max_positions} positions."
             )
         x = super().embed(tables, batch)
-        x += jnp.take(tables["positions"], piece_positions(batch.segments), axis=0)
+        positions = self.first_position + piece_positions(batch.segments)
+        x += jnp.take(tables["positions"], positions, axis=0)
         # Not a lookup, whose gradient has every token of a batch contend for the same row.
         types = jnp.minimum(batch.types, self.type_count - 1)[..., None]  # a model may have one
-        return x + sum(jnp.where(types == n, row, 0) for n, row in enumerate(tables["types"]))
+        return x + sum(
+            jnp.where(types == n, row, 0) for n, row in enumerate(tables.get("types", ()))
+        )
 
     def encoder(self, compute: ComputeOptions, direction: Direction = "both") -> nn.Module:
         return BertEncoder(self, compute, direction)
@@ -110,21 +140,22 @@ class Electra(NetworkSpec):
         yield self.token_link("embeddings/tokens", "embeddings.word_embeddings.weight", embedding)
         for ours, theirs in [("positions", "position"), ("types", "token_type")]:
             name = f"embeddings.{theirs}_embeddings.weight"
-            yield TensorLink(f"embeddings/{ours}", (name,), (self.table_sizes()[ours], embedding))
+            if rows := self.table_sizes().get(ours):
+                yield TensorLink(f"embeddings/{ours}", (name,), (rows, embedding))
         yield from norm_links("embeddings/norm", "embeddings.LayerNorm", embedding)
         if embedding != width:
             yield from dense_links("encoder/projection", "embeddings_project", embedding, width)
 
+        names = self.block_names
         for layer in range(self.layers):
-            ours, theirs = f"encoder/block_{layer}", f"encoder.layer.{layer}"
-            qkv = [f"{theirs}.attention.self.{part}" for part in ("query", "key", "value")]
-            merge = f"{theirs}.attention.output"
-            yield from dense_links(f"{ours}/attention/qkv", qkv, width, width)
-            yield from dense_links(f"{ours}/attention/output", f"{merge}.dense", width, width)
-            yield from norm_links(f"{ours}/attention_norm", f"{merge}.LayerNorm", width)
-            yield from dense_links(f"{ours}/up", f"{theirs}.intermediate.dense", width, inner)
-            yield from dense_links(f"{ours}/down", f"{theirs}.output.dense", inner, width)
-            yield from norm_links(f"{ours}/feed_forward_norm", f"{theirs}.output.LayerNorm", width)
+            ours, theirs = f"encoder/block_{layer}/", f"{names.layers}.{layer}."
+            qkv = [theirs + name for name in names.qkv]
+            yield from dense_links(ours + "attention/qkv", qkv, width, width)
+            yield from dense_links(ours + "attention/output", theirs + names.output, width, width)
+            yield from dense_links(ours + "up", theirs + names.up, width, inner)
+            yield from dense_links(ours + "down", theirs + names.down, inner, width)
+            for norm in ("attention_norm", "feed_forward_norm"):
+                yield from norm_links(ours + norm, theirs + getattr(names, norm), width)
 
     def head_links(self) -> Links:
         width, embedding = self.width, self.embedding_width
@@ -134,9 +165,9 @@ class Electra(NetworkSpec):
                 yield from dense_links("head/dense", name, width, width)
                 yield from dense_links("head/output", f"{name}_prediction", width, 1)
             case "mlm":
-                yield from dense_links("head/dense", f"{self.lm_transform}.dense", width, embedding)
-                yield from norm_links("head/norm", f"{self.lm_transform}.LayerNorm", embedding)
-                yield self.token_link("head/bias", self.lm_bias)
+                yield from dense_links("head/dense", self.lm_names.dense, width, embedding)
+                yield from norm_links("head/norm", self.lm_names.norm, embedding)
+                yield self.token_link("head/bias", self.lm_names.bias)
             case "linear_mlm":
                 yield self.token_link("head/table", "classifier.weight", width)
                 yield self.token_link("head/bias", "classifier.bias")
@@ -157,7 +188,7 @@ class Electra(NetworkSpec):
             "rtd": has("discriminator_predictions."),
             "question_answering": has("qa_outputs."),
             "sequence_classification": has("classifier.dense.", "classifier.out_proj."),
-            "mlm": has(cls.lm_transform, cls.lm_bias) and not has("classifier."),
+            "mlm": has(*cls.lm_names) and not has("classifier."),
         }
         return next((head for head, seen in signs.items() if seen), None)
 
@@ -187,8 +218,11 @@ class Bert(Electra):
         "heads": ("num_attention_heads", 12),
         "feed_forward_width": ("intermediate_size", 3072),
     }
-    lm_transform: ClassVar = "cls.predictions.transform"
-    lm_bias: ClassVar = "cls.predictions.bias"
+    lm_names: ClassVar = LMNames(
+        "cls.predictions.transform.dense",
+        "cls.predictions.transform.LayerNorm",
+        "cls.predictions.bias",
+    )
 
     def for_pretraining(self) -> NetworkSpec:
         """The same body as an ELECTRA, which has a class for a discriminator."""
@@ -211,8 +245,26 @@ class Bert(Electra):
         return None if self.head == "rtd" else self.head
 
 
+@dataclass(frozen=True, kw_only=True)
+class BertRelative(Electra):
+    """It stays itself when pre-trained further, though no class of it has an RTD head."""
+
+    architecture = None
+    has_projection = False
+
+    def head_links(self) -> Links:
+        return spare_detection_links(self.width) if self.head == "rtd" else super().head_links()
+
+    @classmethod
+    def head_in(cls, has: Callable[..., bool]) -> Head | None:
+        return "rtd" if has("rtd_head.") else super().head_in(has)
+
+    def exported_head(self) -> Head | None:
+        return None if self.head == "linear_mlm" else "none" if self.head == "rtd" else self.head
+
+
 class BertBlock(Block):
-    spec: NetworkSpec
+    spec: Electra
 
     @nn.compact
     def __call__(self, x: Array, mask: AttentionMask, dropout: Dropout) -> Array:
@@ -222,7 +274,8 @@ class BertBlock(Block):
             spec.heads, spec.attention_dropout, dense, self.compute, name="attention"
         )
         y = attention(x, mask, dropout.at(0))
-        x = spec.norm(dtype, "attention_norm")(x + dropout.at(1)(y, spec.dropout))
+        y = dropout.at(1)(y, spec.dropout * spec.drops_attention_output)
+        x = spec.norm(dtype, "attention_norm")(x + y)
 
         y = gelu(dense(spec.feed_forward_width, "up")(x))
         y = dense(spec.width, "down")(y)

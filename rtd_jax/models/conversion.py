@@ -65,7 +65,7 @@ def hub_config(spec: NetworkSpec, vocabulary: Vocabulary) -> HubConfig:
 
 def hub_tensors(network: TrainedNetwork) -> Tensors:
     """The weights under their names in transformers, without the rows that alignment added."""
-    spec, params = network.spec, network.params
+    spec, params = network.spec, network.spec.exported_params(network.params)
     prefix = "" if spec.exported_head() == "none" else spec.tensor_prefix
     body = to_tensors(params, spec.body_links(pooler="pooler" in params), prefix)
     return body | to_tensors(params, spec.head_links())

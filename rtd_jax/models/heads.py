@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
+from rtd_jax.hub.tensors import Links, dense_links
 from rtd_jax.models.spec import NetworkSpec
 from rtd_jax.nn.layers import Dense, gelu, initializer
 from rtd_jax.nn.randomness import Dropout
@@ -60,3 +61,9 @@ class DetectionHead(nn.Module):
     def __call__(self, x: Array, segments: Array | None, dropout: Dropout) -> Array:
         x = gelu(Dense(x.shape[-1], name="dense")(x))
         return Dense(1, name="output")(x.astype(jnp.float32))[..., 0]
+
+
+def spare_detection_links(width: int) -> Links:
+    """Where no class has an RTD head, a discriminator leaves as a body with these to spare."""
+    yield from dense_links("head/dense", "rtd_head.dense", width, width)
+    yield from dense_links("head/output", "rtd_head.output", width, 1)

@@ -16,7 +16,7 @@ from rtd_jax.data.batch import Params, Vocabulary
 from rtd_jax.errors import UserError
 from rtd_jax.hub.config import HubConfig, number, require
 from rtd_jax.hub.tensors import Links, dense_links, norm_links
-from rtd_jax.models.heads import DetectionHead
+from rtd_jax.models.heads import DetectionHead, spare_detection_links
 from rtd_jax.models.spec import Head, NetworkSpec
 from rtd_jax.nn.attention.choice import AttentionNeeds
 from rtd_jax.nn.attention.layer import Attention
@@ -148,8 +148,7 @@ class ModernBert(NetworkSpec):
     def head_links(self) -> Links:
         width = self.width
         if self.head == "rtd":
-            yield from dense_links("head/dense", "rtd_head.dense", width, width)
-            yield from dense_links("head/output", "rtd_head.output", width, 1)
+            yield from spare_detection_links(width)
         elif self.head != "none":
             yield from dense_links("head/dense", "head.dense", width, width, bias=False)
             yield from norm_links("head/norm", "head.norm", width, bias=False)
@@ -168,7 +167,6 @@ class ModernBert(NetworkSpec):
         return tensor == "embeddings.position_ids"
 
     def exported_head(self) -> Head | None:
-        """No class has an RTD head, so a discriminator leaves as a body with tensors to spare."""
         return None if self.head == "linear_mlm" else "none" if self.head == "rtd" else self.head
 
     def to_config(self, vocabulary: Vocabulary) -> HubConfig:

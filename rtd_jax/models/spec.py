@@ -131,6 +131,10 @@ class NetworkSpec(ABC):
         """What this network becomes when it is pre-trained further."""
         return self
 
+    def for_vocabulary(self, params: Params, vocabulary: Vocabulary) -> tuple[Self, Params]:
+        """Mends whatever, besides the token table, depends on a tokenizer's ids."""
+        return self, params
+
     # The layers.
 
     def dense(self, features: int, name: str, product_dtype: Any = None) -> Dense:
@@ -186,6 +190,10 @@ class NetworkSpec(ABC):
     def exported_head(self) -> Head | None:
         """The head of the class that loads this network, or None if transformers has none."""
         return self.head
+
+    def exported_params(self, params: Params) -> Params:
+        """With any weights that the class in transformers has, and this network does not."""
+        return params
 
     def to_config(self, vocabulary: Vocabulary) -> HubConfig:
         """The body's keys of config.json."""

@@ -1,7 +1,13 @@
 """The pre-training objectives by name."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
 from rtd_jax.config.settings import PretrainConfig
 from rtd_jax.data.batch import Vocabulary
+from rtd_jax.data.corpus import Corpus
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import choose
 from rtd_jax.models.catalog import encoder_spec
@@ -28,6 +34,17 @@ def fresh_networks(config: PretrainConfig, vocab_size: int) -> Networks:
     return objective.from_scratch(config, encoder_spec(config.model, vocab_size))
 
 
-def vocabulary_for(config: PretrainConfig, tokenizer: Tokenizer) -> Vocabulary:
+def vocabulary_for(
+    config: PretrainConfig, tokenizer: Tokenizer, corpora: Sequence[Corpus] = ()
+) -> Vocabulary:
+    """With what the objective needs to know of words, and of the text that it trains on."""
     by_words = config.objective.selection in ("words", "spans")
-    return tokenizer.vocabulary_with_words() if by_words else tokenizer.vocabulary
+    vocabulary = tokenizer.vocabulary_with_words() if by_words else tokenizer.vocabulary
+    if not corpora or not config.objective.softmax_size:
+        return vocabulary
+    weights = config.data.weights or [len(corpus.train) for corpus in corpora]
+    mixed = np.zeros(vocabulary.size)
+    for weight, corpus in zip(weights, corpora, strict=False):  # their number is checked later
+        mixed += weight * corpus.train.frequencies(vocabulary.size)
+    mixed[list(vocabulary.special_ids)] = 0  # which are never selected
+    return replace(vocabulary, frequencies=tuple(mixed.tolist()))

@@ -93,7 +93,7 @@ class Electric(ReplacedTokenDetection):
             Detection(corrupted, masked.selected, logits, losses),
         )
         sums = {"generator_loss": generator_loss} | self._tallies(intermediates, batch)
-        sums |= self._correction(model, hidden, gather(tokens, masked.positions), masked)
+        sums |= self._correction(model, hidden, gather(tokens, masked.positions), masked, step)
         return LossOutput(self._losses(sums | counts)["loss"], sums, intermediates)
 
     @classmethod
@@ -102,7 +102,9 @@ class Electric(ReplacedTokenDetection):
         keys = ["generator.output", "objective.mask_share"]
         keys += ["generator.kind"] * (config.generator.kind != "uniform")
         refuse(keys, "its generator is two towers that read the clean text")
-        keys = SAMPLING + ["objective.selection"] * (objective.selection != "coin")
+        keys = [*SAMPLING, "objective.softmax_size"] + ["objective.selection"] * (
+            objective.selection != "coin"
+        )
         keys += ["objective.selection_rate"] * (objective.selection_rate == 1)
         refuse(keys, "its loss relies on the noise being exactly as stated")
         super().check(config)

@@ -1,5 +1,6 @@
 """Held-out figures of a generator and discriminator."""
 
+import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -85,6 +86,15 @@ class Evaluation:
             "discriminator_auc": auc(logits, replaced),
             "random_swap_auc": auc(swap_logits, swaps),
         }
+
+    def seconds(self, params: Params) -> float:
+        """How long an evaluation takes once it is compiled, judged by its first rows."""
+        numbers = np.arange(self.rows, dtype=np.int32)[self.layout.own_rows(self.rows)]
+        batch = self.take(numbers)
+        for _ in range(2):
+            began = time.monotonic()
+            jax.block_until_ready(self._forward(params, (batch, batch.tokens, numbers)))
+        return (time.monotonic() - began) * -(-self.count // self.rows)
 
     def _both_passes(self, params: Params, inputs: Any) -> tuple[Any, ...]:
         batch, swapped, numbers = inputs

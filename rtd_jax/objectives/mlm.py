@@ -47,7 +47,8 @@ class MaskedLanguageModelling(PretrainObjective):
         masked = self._mask(batch, key.mask)
         hidden = network.encode(masked.tokens, batch.segments, batch.types, key.generator)
         guesses = network.guess(gather(hidden, masked.positions))
-        loss, outputs = self._token_loss(guesses, gather(batch.tokens, masked.positions), masked)
+        originals = gather(batch.tokens, masked.positions)
+        loss, outputs = self._token_loss(guesses, originals, masked, step)
         sums = self._counts(masked, batch.segments > 0) | {
             "generator_loss": loss,
             "selected": masked.used.sum(dtype=jnp.float32),

@@ -8,6 +8,7 @@ from functools import partial
 from typing import ClassVar, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array
 
 from rtd_jax.checkpoints.workdir import encoder_among
@@ -17,10 +18,12 @@ from rtd_jax.data.batch import Batch, Params, Vocabulary
 from rtd_jax.models.heads import LMHeadInputs
 from rtd_jax.models.spec import NetworkSpec
 from rtd_jax.models.stored import StoredModel, TrainedNetwork
+from rtd_jax.models.vocabulary import map_token_rows
 from rtd_jax.nn.layers import ComputeOptions
 from rtd_jax.nn.randomness import split
 from rtd_jax.objectives.losses import loss_counts
 from rtd_jax.objectives.masking import Masked, mask_tokens
+from rtd_jax.objectives.sampled_softmax import draw_shortlist, sampled_cross_entropy
 from rtd_jax.objectives.token_loss import Sampling, TokenOutputs, chunked_cross_entropy
 from rtd_jax.training.objective import LossOutput, Sums
 
@@ -165,6 +168,7 @@ class PretrainObjective(ABC):
         guesses: LMHeadInputs,
         originals: Array,
         masked: Masked,
+        step: Array | None,
         sampling: Sampling | None = None,
     ) -> tuple[Array, TokenOutputs]:
         """The summed loss of guesses at the selected positions, and the outputs at each."""
@@ -173,6 +177,11 @@ class PretrainObjective(ABC):
         guesses = LMHeadInputs(
             guesses.states.astype(dtype), guesses.table.astype(dtype), guesses.bias
         )
+        if (size := self.config.objective.softmax_size) and step is not None:
+            frequencies = self.vocabulary.frequencies or np.ones(self.vocabulary.size)
+            key = jax.random.fold_in(jax.random.key(0), step)
+            shortlist = draw_shortlist(key, np.array(frequencies), size)
+            return sampled_cross_entropy(guesses, originals, masked.used, sampling, shortlist)
         return chunked_cross_entropy(
             guesses, originals, masked.used, sampling, logits_at_once=limit, usual_slots=usual
         )
@@ -181,9 +190,10 @@ class PretrainObjective(ABC):
         """Of one forward pass that guesses at the selected positions."""
         length = self.config.train.sequence_length
         selected = max(1, round(self.config.objective.selection_rate * length))
-        each = spec.embedding_width * (spec.width + spec.vocab_size)
+        tokens = self.config.objective.softmax_size or spec.vocab_size
+        each = spec.embedding_width * (spec.width + tokens)
         if spec.head == "linear_mlm":
-            each = spec.width * spec.vocab_size
+            each = spec.width * tokens
         return 2 * (encodes * spec.multiplications(length) + selected * each)
 
 
@@ -194,8 +204,5 @@ def continued(
     spec = network.spec.for_pretraining().with_head(network.spec.head)
     spec = spec.with_dropout(config.model.dropout, config.model.attention_dropout)
     spec = replace(spec, vocab_size=stored.tokenizer.vocabulary.size)
-    params = {name: dict(part) for name, part in network.params.items() if name != "pooler"}
-    for part, name in [("embeddings", "tokens"), ("head", "table"), ("head", "bias")]:
-        if name in params.get(part, {}):
-            params[part][name] = params[part][name][: spec.table_rows]
-    return TrainedNetwork(spec, params)
+    params = {name: part for name, part in network.params.items() if name != "pooler"}
+    return TrainedNetwork(spec, map_token_rows(lambda rows: rows[: spec.table_rows], params))

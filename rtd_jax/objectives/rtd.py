@@ -51,9 +51,9 @@ class ReplacedTokenDetection(PretrainObjective):
 
         # 3. Sampling, in the pass over the logits that gives their loss. It passes no gradient.
         sampling = self._sampling(key.sample, originals, step)
-        generator_loss, outputs = self._token_loss(guesses, originals, masked, sampling)
+        generator_loss, outputs = self._token_loss(guesses, originals, masked, step, sampling)
         if self.config.objective.sample_without_dropout and key.generator is not None:
-            _, second = self._token_loss(guess(None), originals, masked, sampling)
+            _, second = self._token_loss(guess(None), originals, masked, step, sampling)
             outputs = outputs._replace(samples=second.samples)
         corrupted = masked.fill(tokens, outputs.samples)
 
@@ -72,7 +72,7 @@ class ReplacedTokenDetection(PretrainObjective):
             masked, guesses, outputs, Detection(corrupted, replaced, logits, losses)
         )
         sums = {"generator_loss": generator_loss} | self._tallies(intermediates, batch)
-        sums |= self._correction(model, hidden, originals, masked)
+        sums |= self._correction(model, hidden, originals, masked, step)
         return LossOutput(self._losses(sums | counts)["loss"], sums, intermediates)
 
     @property
@@ -183,12 +183,14 @@ class ReplacedTokenDetection(PretrainObjective):
             temperature = config.temperature + excess * jnp.exp(-step / config.temperature_steps)
         return Sampling(keys, temperature, originals if config.disallow_correct else None)
 
-    def _correction(self, model: RTD, hidden: Array, originals: Array, masked: Masked) -> Sums:
+    def _correction(
+        self, model: RTD, hidden: Array, originals: Array, masked: Masked, step: Array | None
+    ) -> Sums:
         """If it is asked to, the discriminator also guesses the original tokens."""
         if not self.config.objective.correction_weight:
             return {}
         corrections = model.discriminator.correct(gather(hidden, masked.positions))
-        return {"correction_loss": self._token_loss(corrections, originals, masked)[0]}
+        return {"correction_loss": self._token_loss(corrections, originals, masked, step)[0]}
 
     def _tallies(self, intermediates: Intermediates, batch: Batch) -> Sums:
         masked, _, outputs, detection = intermediates

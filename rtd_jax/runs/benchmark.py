@@ -14,6 +14,7 @@ from rtd_jax.config.settings import PretrainConfig
 from rtd_jax.data.batch import Batch, Vocabulary
 from rtd_jax.errors import UserError
 from rtd_jax.objectives.catalog import fresh_networks
+from rtd_jax.runs import budget
 from rtd_jax.runs.pretrain import make_objective, make_trainer, require_positions
 from rtd_jax.training import flops
 from rtd_jax.training.devices import find_platform
@@ -66,7 +67,7 @@ class StepTimer:
             "tokens_per_second": train.batch_size * train.sequence_length / seconds,
             "step_seconds": seconds,
             "compile_seconds": max(0.0, self._first_call - call),
-            "recipe_hours": train.steps * seconds / 3600,
+            "recipe_hours": train.minutes / 60 if train.minutes else train.steps * seconds / 3600,
             "peak_memory_mb": flops.peak_memory_mb(),
             "model_flops_per_second": rate,
             "share_of_peak": peak and rate / (peak * trainer.layout.devices),
@@ -92,6 +93,7 @@ class StepTimer:
 
 def benchmark(recipe: PretrainConfig, steps: int = 10, *, sweep: bool = False) -> Result:
     """Times `steps` calls of the recipe's step, and with `sweep` those of its neighbours too."""
+    recipe = budget.settled(recipe, fresh_networks(recipe, 1).encoder, None)
     result = _fitting(recipe, steps) if sweep else StepTimer(recipe).measure(steps)
     matmul = flops.matmul_rate(result["dtype"]) * result["devices"]
     share = result["model_flops_per_second"] / matmul

@@ -2,8 +2,8 @@
 
 import logging
 import tempfile
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,14 +48,30 @@ def evaluate(model: Location, data: Sources, **reading: Any) -> dict[str, Any]:
     return without_nan({"step": stored.run.step if stored.run else None} | figures | remark)
 
 
-def heldout_evaluation(
-    objective: PretrainObjective, trainer: Trainer, texts: Sequence[Corpus], watch: Watcher | None
-) -> Callable[[Params], MetricsLine]:
-    (streams, remark), config = _heldout(texts), objective.config
-    length, most = config.train.sequence_length, config.evaluation.rows
-    rows = _Sample(streams, length, objective.vocabulary, most)
-    figures = Evaluation(objective, trainer.layout, rows.take, rows.count, trainer.microbatch_size)
-    return lambda params: figures(params, watch) | remark
+class HeldOut(NamedTuple):
+    """A run's evaluation, as a function of its parameters."""
+
+    figures: Evaluation
+    remark: MetricsLine
+    watch: Watcher | None
+
+    @classmethod
+    def of(
+        cls,
+        objective: PretrainObjective,
+        trainer: Trainer,
+        texts: Sequence[Corpus],
+        watch: Watcher | None,
+    ) -> "HeldOut":
+        (streams, remark), config = _heldout(texts), objective.config
+        length, most = config.train.sequence_length, config.evaluation.rows
+        rows, each = _Sample(streams, length, objective.vocabulary, most), trainer.microbatch_size
+        return cls(
+            Evaluation(objective, trainer.layout, rows.take, rows.count, each), remark, watch
+        )
+
+    def __call__(self, params: Params) -> MetricsLine:
+        return self.figures(params, self.watch) | self.remark
 
 
 def _heldout(texts: Sequence[Corpus]) -> tuple[list[Stream], MetricsLine]:

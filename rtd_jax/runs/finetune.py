@@ -12,6 +12,7 @@ import numpy as np
 
 from rtd_jax.checkpoints.metadata import Metadata
 from rtd_jax.checkpoints.workdir import RunRecord, write_record
+from rtd_jax.config.combinations import open_settings
 from rtd_jax.config.parsing import flatten, update
 from rtd_jax.config.settings import FinetuneConfig
 from rtd_jax.data.batch import Batch, Params
@@ -72,6 +73,8 @@ def finetune(
     (2, True)
     """
     changes = dict(flatten(settings or {}))
+    for key in open_settings(update(FinetuneConfig(), changes)):
+        del changes[key]  # the task chooses it
     task_class(task)  # a misspelt task or key is refused before a model is fetched
     find_platform(update(FinetuneConfig(), changes).hardware.platform)
     source = load_model(model)

@@ -9,6 +9,7 @@ from rtd_jax.checkpoints import workdir
 from rtd_jax.checkpoints.metrics import MetricsLine, MetricsLog, without_nan
 from rtd_jax.checkpoints.saving import Checkpoints
 from rtd_jax.checkpoints.workdir import RunRecord
+from rtd_jax.config.combinations import as_settled
 from rtd_jax.config.settings import PretrainConfig, RunConfig
 from rtd_jax.data.batch import Params
 from rtd_jax.data.corpus import is_corpus
@@ -24,7 +25,7 @@ from rtd_jax.storage.lock import locked
 from rtd_jax.training import hosts
 from rtd_jax.training.devices import find_platform
 from rtd_jax.training.loop import Loop, TrainingJob
-from rtd_jax.training.optimizer import learning_rate, warmup_steps
+from rtd_jax.training.optimizer import Schedule
 from rtd_jax.training.profiling import ProfileWindow
 from rtd_jax.training.step import TrainState
 
@@ -52,7 +53,7 @@ def open_run(location: Location, config: RunConfig) -> Iterator["Run"]:
         if hosts.on_primary(take):
             _require_shared(folder, "config.json")
             earlier = workdir.read_record(folder)
-            workdir.require_same_recipe(folder, earlier, config)
+            workdir.require_same_recipe(folder, earlier, as_settled(config, earlier.config))
         yield Run(folder, earlier, checks[0] if checks else lambda: None)
 
 
@@ -88,7 +89,7 @@ class Run:
         self.require_shared("config.json")
 
         trainer, primary = job.trainer, hosts.is_primary()
-        if (warmup := warmup_steps(job.config.optimizer, trainer.steps)) > trainer.steps / 2:
+        if (warmup := trainer.schedule.warmup_steps) > trainer.steps / 2:
             log.warning(
                 f"The warm-up has {warmup:,} steps and the whole run {trainer.steps:,}, so the "
                 "learning rate stays far below its setting. Lower optimizer.warmup_steps."
@@ -129,7 +130,7 @@ class Run:
         earlier = self.earlier and self.earlier.config
         planned = earlier.train.steps if isinstance(earlier, PretrainConfig) else steps
         if planned != steps:
-            old, new = (learning_rate(job.config.optimizer, n, step) for n in (planned, steps))
+            old, new = (Schedule.of(job.config.optimizer, n).rate(step) for n in (planned, steps))
             log.warning(
                 f"train.steps grew from {planned} to {steps}, which stretches the schedule: the "
                 f"learning rate goes from {old:.3g} to {new:.3g} now, and ends at step {steps}."

@@ -4,18 +4,16 @@ import logging
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
+from rtd_jax.config.combinations import AnyRunConfig
 from rtd_jax.config.recipes import with_profile
-from rtd_jax.config.settings import RunConfig
 from rtd_jax.errors import UserError
 from rtd_jax.training import hosts
 
 log = logging.getLogger(__name__)
-
-AnyRunConfig = TypeVar("AnyRunConfig", bound=RunConfig)
 
 _INSTALL = {
     "gpu": 'pip install "jax[cuda13]" (or "jax[cuda12]", for a V100 or a driver before 580).',

@@ -79,6 +79,8 @@ class Loop:
         step, heldout = int(state.step), None
         rows = trainer.layout.own_rows(trainer.rows)
         with self._catching_signals(), self._finishing_saves():
+            if not trainer.steps and not self.checkpoints.steps():  # a run that only transfers
+                self._save(step, state, lasting=False)
             while step < trainer.steps:
                 self.profile.reach(step, state)
                 batches = [job.batches(each, rows) for each in self._next_call(step)]

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,19 +16,28 @@ from rtd_jax.config.settings import OptimizerConfig
 Path = tuple[Any, ...]  # the names that lead to a parameter
 
 
-def warmup_steps(config: OptimizerConfig, steps: int) -> int:
-    return steps // 10 if config.warmup_steps is None else config.warmup_steps
-
-
-def learning_rate(config: OptimizerConfig, steps: int, step: Array | int) -> Array:
+class Schedule(NamedTuple):
     """A linear warm-up times a linear decay to zero.
 
-    The decay starts at step 0, as in ELECTRA's code, or under "wsd" takes only the run's last part.
-    The warm-up counts from 1, since an update at rate zero would be wasted.
+    It is an input of the step, so a run can be timed and then sized without compiling again.
     """
-    warmup = jnp.minimum(1, (step + 1) / max(warmup_steps(config, steps), 1))
-    decay_share = config.decay_share if config.schedule == "wsd" else 1
-    return config.learning_rate * warmup * jnp.minimum(1, (steps - step) / (steps * decay_share))
+
+    peak: Any
+    warmup_steps: Any
+    decay_steps: Any
+    steps: Any
+
+    @classmethod
+    def of(cls, config: OptimizerConfig, steps: int) -> "Schedule":
+        """The decay starts at step 0, as in ELECTRA's code, or under "wsd" takes the last part."""
+        warmup = steps // 10 if config.warmup_steps is None else config.warmup_steps
+        decay_share = config.decay_share if config.schedule == "wsd" else 1.0
+        return cls(config.learning_rate, warmup, max(steps, 1) * decay_share, steps)
+
+    def rate(self, step: Array | int) -> Array:
+        """The warm-up counts from 1, since an update at rate zero would be wasted."""
+        warmup = jnp.minimum(1, (step + 1) / jnp.maximum(self.warmup_steps, 1))
+        return self.peak * warmup * jnp.minimum(1, (self.steps - step) / self.decay_steps)
 
 
 def direction(

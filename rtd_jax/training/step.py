@@ -6,12 +6,13 @@ from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from rtd_jax.config.settings import OptimizerConfig
 from rtd_jax.data.batch import Array, Batch, Params
 from rtd_jax.training.objective import Objective, Sums, WholeBatchObjective
-from rtd_jax.training.optimizer import direction, learning_rate
+from rtd_jax.training.optimizer import Schedule, direction
 
 
 class TrainState(NamedTuple):
@@ -31,6 +32,12 @@ class StepInput(NamedTuple):
     batch: Batch
     rows: Array  # [B] each row's number in the global batch
     requests: Array  # [B] what each row's host asks of the loop; see `StepReport.request`
+    schedule: Schedule  # [B] each, the same in every row
+
+    @classmethod
+    def of(cls, batch: Batch, rows: Array, request: int, schedule: Schedule) -> "StepInput":
+        columns = jax.tree.map(lambda value: np.full(len(rows), value), (request, schedule))
+        return cls(batch, rows, *columns)
 
 
 class StepReport(NamedTuple):
@@ -52,7 +59,6 @@ def row_keys(key: Array, rows: Array) -> Array:
 class TrainStep:
     objective: Objective
     optimizer: OptimizerConfig
-    total_steps: int
     microbatches: int = 1
     # Top-level parts of the parameters with their own settings. None freezes a part.
     groups: Mapping[str, OptimizerConfig | None] = field(default_factory=dict)
@@ -70,7 +76,7 @@ class TrainStep:
         gradients, sums = self.gradients(state, inputs, axis)
 
         with jax.named_scope("optimizer"):
-            rate = learning_rate(self.optimizer, self.total_steps, state.step)
+            rate = Schedule(*(each.max() for each in inputs.schedule)).rate(state.step)
             old = (self.trained(state.params), state.optimizer)
             updates, moments = self._direction.update(gradients, old[1], old[0])
             new = (optax.tree.add_scale(old[0], -rate, updates), moments)

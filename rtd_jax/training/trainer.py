@@ -12,6 +12,7 @@ from rtd_jax.config.settings import OptimizerConfig
 from rtd_jax.data.batch import Batch, Params
 from rtd_jax.errors import UserError
 from rtd_jax.training.objective import Objective
+from rtd_jax.training.optimizer import Schedule
 from rtd_jax.training.parallel import DeviceLayout
 from rtd_jax.training.step import StepInput, StepReport, TrainState, TrainStep
 
@@ -52,11 +53,10 @@ class Trainer:
     ) -> None:
         each = rows_per_device(rows, layout.devices)
         self.microbatch_size = largest_divisor(each, microbatch_size or each)
-        self.objective, self.layout, self.steps, self.rows = objective, layout, steps, rows
+        self.objective, self.layout, self.rows = objective, layout, rows
+        self.schedule = Schedule.of(optimizer, steps)  # it may be changed without compiling again
         self.steps_per_call = steps_per_call
-        self.function = TrainStep(
-            objective, optimizer, steps, each // self.microbatch_size, groups or {}
-        )
+        self.function = TrainStep(objective, optimizer, each // self.microbatch_size, groups or {})
         self.shapes: TrainState = jax.eval_shape(self.function.init, 0)
         self._init = jax.jit(
             self.function.init,
@@ -65,6 +65,10 @@ class Trainer:
         )
         self._step = layout.compile_step(self.function, self.shapes)
         self._several = layout.compile_step(self.function.several, self.shapes)
+
+    @property
+    def steps(self) -> int:
+        return self.schedule.steps
 
     def init(self, seed: int, given: Params | None = None) -> TrainState:
         """A fresh state, made where it is to lie. `given` replaces any of its parameters."""
@@ -85,7 +89,7 @@ class Trainer:
         """
         own = self.layout.own_rows(self.rows)
         rows = np.arange(own.start, own.stop, dtype=np.int32)
-        inputs = StepInput(batches[0], rows, np.full_like(rows, request))
+        inputs = StepInput.of(batches[0], rows, request, self.schedule)
         if len(batches) == 1:
             return self._step(state, inputs)
         stacked = jax.tree.map(lambda *arrays: np.stack(arrays, axis=1), *batches)

@@ -1,0 +1,22 @@
+"""Makes a released encoder better on your own text, in the time that you give it.
+
+rtd pretrain --config adapt --init MODEL --data TEXT --workdir runs/adapted --set train.minutes=10
+
+What is None here is chosen from the model and the budget. `docs/adapting.md` has the method.
+"""
+
+from ml_collections import ConfigDict
+
+from rtd_jax.recipes import defaults
+
+
+def get_config() -> ConfigDict:
+    config = defaults()
+    config.model.dropout = 0.0
+    config.objective.update(name="mlm", selection_rate=0.3, softmax_size=1024)
+    config.optimizer.update(name="muon", learning_rate=None, beta2=0.98)
+    config.train.update(steps=None, batch_size=None, sequence_length=None)
+    config.tokenizer.update(transfer=None, kind=None, vocab_size=None, lowercase=None)
+    config.evaluation.rows = 128
+    config.checkpoint.every_minutes = 5.0
+    return config

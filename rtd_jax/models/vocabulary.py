@@ -1,0 +1,40 @@
+"""Carries a trained model over to another tokenizer."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from rtd_jax.data.batch import Params
+from rtd_jax.data.tokenizer import Tokenizer
+from rtd_jax.data.transfer import mean_rows, spellings
+from rtd_jax.models.stored import StoredModel, TrainedNetwork
+
+
+def with_tokenizer(model: StoredModel, tokenizer: Tokenizer) -> StoredModel:
+    """A token keeps its embedding, and a new one starts at the mean of its old pieces'."""
+    if tokenizer.fingerprint == model.tokenizer.fingerprint:
+        return model
+    spelt = spellings(model.tokenizer, tokenizer)
+
+    def carried(network: TrainedNetwork) -> TrainedNetwork:
+        spec = replace(network.spec, vocab_size=len(spelt))
+        spare = (0, spec.table_rows - spec.vocab_size)
+        params = map_token_rows(
+            lambda old: np.pad(mean_rows(old, spelt), [spare, (0, 0)][: old.ndim]), network.params
+        )
+        return TrainedNetwork(*spec.for_vocabulary(params, tokenizer.vocabulary))
+
+    generator = carried(model.generator) if model.generator else None
+    return replace(
+        model, tokenizer=tokenizer, network=carried(model.network), generator=generator, run=None
+    )
+
+
+def map_token_rows(change: Callable[[np.ndarray], np.ndarray], params: Params) -> Params:
+    """Changes each of a network's parameters that has a row for each token."""
+    params = {name: dict(part) for name, part in params.items()}
+    for part, name in [("embeddings", "tokens"), ("head", "table"), ("head", "bias")]:
+        if name in params.get(part, {}):
+            params[part][name] = change(params[part][name])
+    return params
