@@ -14,8 +14,8 @@ _HOMES = {
     "prepare": "runs.prepare",
     "pretrain": "runs.pretrain",
     "finetune": "runs.finetune",
-    "load": "inference.model",
-    "Model": "inference.model",
+    "load": "runs.model",
+    "Model": "runs.model",
     "Generator": "objectives.networks",
     "Discriminator": "objectives.networks",
     "RTD": "objectives.networks",
@@ -29,8 +29,6 @@ __all__ = list(_HOMES)
 if TYPE_CHECKING:  # what editors and type checkers see
     from rtd_jax.config.recipes import get_config as get_config
     from rtd_jax.errors import UserError as UserError
-    from rtd_jax.inference.model import Model as Model
-    from rtd_jax.inference.model import load as load
     from rtd_jax.objectives.losses import rtd_loss as rtd_loss
     from rtd_jax.objectives.masking import mask_tokens as mask_tokens
     from rtd_jax.objectives.networks import RTD as RTD
@@ -39,6 +37,8 @@ if TYPE_CHECKING:  # what editors and type checkers see
     from rtd_jax.objectives.sampling import label_replacements as label_replacements
     from rtd_jax.objectives.sampling import sample_replacements as sample_replacements
     from rtd_jax.runs.finetune import finetune as finetune
+    from rtd_jax.runs.model import Model as Model
+    from rtd_jax.runs.model import load as load
     from rtd_jax.runs.prepare import prepare as prepare
     from rtd_jax.runs.prepare import train_tokenizer as train_tokenizer
     from rtd_jax.runs.pretrain import pretrain as pretrain

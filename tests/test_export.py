@@ -20,7 +20,7 @@ from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import Unreachable, UserError
 from rtd_jax.inference.export import export
 from rtd_jax.inference.loading import load_model
-from rtd_jax.inference.model import Model
+from rtd_jax.runs.model import Model
 from rtd_jax.storage.folder import Folder
 
 FILES = ["README.md", "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]

@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 
 from rtd_jax.errors import UserError
 from rtd_jax.hub.downloads import fetch
-from rtd_jax.inference.model import load
 from rtd_jax.models.conversion import read_network
+from rtd_jax.runs.model import load
 from rtd_jax.storage.folder import Folder
 
 

@@ -41,7 +41,7 @@ def members(batch):
 
 @given(st.lists(st.integers(2, 50), min_size=1, max_size=90), st.integers(1, 20))
 def test_an_epoch_has_every_piece_once_and_whole_in_batches_of_even_size(lengths, batch_size):
-    batches = TaskBatches([numbered(lengths)], batch_size, max_length=50)
+    batches = TaskBatches.of_pieces([numbered(lengths)], batch_size, max_length=50)
     steps = batches.steps_per_epoch
     epoch = [members(batches.batch(0, steps + turn, batches.rows)) for turn in range(steps)]
     assert sum(epoch, Counter()) == dict(enumerate(lengths))
@@ -51,7 +51,7 @@ def test_an_epoch_has_every_piece_once_and_whole_in_batches_of_even_size(lengths
 
 def test_a_batch_depends_on_the_seed_and_the_step_alone_and_has_little_padding():
     pieces = numbered(np.random.default_rng(0).geometric(1 / 25, 3200).clip(3, 128))
-    first, second = (TaskBatches([pieces], 32, max_length=512) for _ in range(2))
+    first, second = (TaskBatches.of_pieces([pieces], 32, max_length=512) for _ in range(2))
     batch = first.batch(0, 105, first.rows)
     second.batch(1, 7, second.rows)
     spread_out = second.batch(0, 105, second.rows + 3)
@@ -62,7 +62,7 @@ def test_a_batch_depends_on_the_seed_and_the_step_alone_and_has_little_padding()
 
 
 def test_swapped_pairs_take_turns_from_epoch_to_epoch():
-    batches = TaskBatches([numbered([3, 3]), numbered([3, 3], first=10)], 2, max_length=8)
+    batches = TaskBatches.of_pieces([numbered([3, 3]), numbered([3, 3], first=10)], 2, max_length=8)
     seen = [set(members(batches.batch(0, step, batches.rows))) for step in range(2)]
     assert seen == [{0, 11}, {10, 1}]
 

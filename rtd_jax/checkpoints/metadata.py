@@ -1,9 +1,32 @@
 """What using a model takes, besides its network and its tokenizer."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal
 
 from rtd_jax.config.settings import Sharing
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """How a sentence encoder makes one vector of a text."""
+
+    mode: Literal["mean", "cls", "max"]
+    normalize: bool
+    max_length: int = 512  # in tokens. The rest of a text is cut off
+    lowercase: bool = False
+    prompt: str = ""
+
+    def prepared(self, text: str) -> str:
+        text = (self.prompt + text).strip()
+        return text.lower() if self.lowercase else text
+
+
+@dataclass(frozen=True)
+class WordRules:
+    """How a tagger's training sentences were cut into words."""
+
+    joiners: str = ""  # marks that stand inside words, such as the hyphen
+    long_unspaced_words: bool = False  # in Chinese and the like, and not a character each
 
 
 @dataclass(frozen=True)
@@ -27,6 +50,15 @@ class TaskSpec:
     # By how much an answer must beat "no answer". With None, there is always an answer.
     no_answer_threshold: float | None = None
 
+    # Where this is set, a tagger also learned tags at the punctuation and characters within words.
+    word_rules: WordRules | None = None
+
+    label_separator: str | None = None
+    threshold: float = 0.5  # the probability above which a text has one of several labels
+
+    pooling: Pooling | None = None
+    temperature: float = 0.1
+
 
 @dataclass(frozen=True)
 class Metadata:
@@ -38,7 +70,9 @@ class Metadata:
     trained_positions: int | None = None  # how many any of its training reached, if we know
     hub_name: str | None = None  # of the released model that it is, or descends from
 
+    pooling: Pooling | None = None  # an export keeps it in the files of sentence-transformers
     steps: int | None = None  # of the whole run
+    best_step: int | None = None  # for the report, once a run that keeps its best has ended
     given_tokenizer: bool = False  # so `tokenizer.*` describes it, and did not make it
     embeddings: Sharing = "shared"  # among a pre-training run's networks
     vocabulary: dict[str, int | float] | None = (

@@ -45,7 +45,7 @@ class MetricsLog:
 
     def __init__(self, folder: Folder, step: int) -> None:
         self.folder = folder
-        self.lines = [line for line in read_metrics(folder) if line["step"] <= step]
+        self.lines = [line for line in read_metrics(folder) if step and line["step"] <= step]
         folder.write(_LINES, "".join(json.dumps(line) + "\n" for line in self.lines))
 
         # A new file, since a TensorBoard that is open has read the old one beyond this step.

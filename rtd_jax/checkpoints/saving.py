@@ -72,6 +72,17 @@ class Checkpoints:
             self._clear_unfinished()
         return sound
 
+    def require_sound(self, step: int) -> None:
+        if step not in (steps := self.steps()):
+            kept = ", ".join(map(str, steps)) or "none"
+            raise UserError(f"{self.folder} has no checkpoint {step}. It keeps: {kept}.")
+        if step != self._verified and (fault := self._fault(step)):
+            raise UserError(f"Checkpoint {step} in {self.folder} is damaged: {fault}.")
+
+    def best(self, step: int) -> int | None:
+        """The step that had scored best when this one was saved, in a run that keeps its best."""
+        return self._manifest(step).get("best")
+
     def read(self, step: int) -> dict[str, Any]:
         """The stored arrays of a step that `latest_sound` gave, as nested dicts."""
         if self.folder.remote and step != self._verified and (fault := self._fault(step)):
@@ -96,14 +107,17 @@ class Checkpoints:
 
         return jax.tree.map_with_path(take, shapes)
 
-    def save(self, step: int, state: Any, *, lasting: bool = False) -> None:
+    def save(
+        self, step: int, state: Any, *, lasting: bool = False, best: int | None = None
+    ) -> None:
         """Starts writing a state of NumPy arrays in the background.
 
         A lasting checkpoint says so itself, and so survives a resume with other settings.
         """
         self.wait()
         leaves = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
-        self._saving = self._writer.submit(self._write, step, unflatten_dict(leaves), lasting)
+        notes = {"lasting": lasting} | ({} if best is None else {"best": best})
+        self._saving = self._writer.submit(self._write, step, unflatten_dict(leaves), notes)
 
     def check(self) -> None:
         """Raises the error of a save that has failed, without waiting for one that has not."""
@@ -115,7 +129,7 @@ class Checkpoints:
         if saving:
             saving.result()
 
-    def _write(self, step: int, tree: dict[str, Any], lasting: bool) -> None:
+    def _write(self, step: int, tree: dict[str, Any], notes: dict[str, Any]) -> None:
         folder = self.folder / str(step)
         try:
             self.folder.write(f"{step}{_UNFINISHED}", "")
@@ -126,7 +140,7 @@ class Checkpoints:
             checksums = {name: sha256(_flushed(folder.path / name)) for name in names}
             for name in names:
                 folder.push(name)
-            manifest = {"format": FORMAT, "step": step, "lasting": lasting, "sha256": checksums}
+            manifest = {"format": FORMAT, "step": step, **notes, "sha256": checksums}
             folder.write_json(_MANIFEST, sealed(manifest))
         except Exception as error:  # Orbax raises all kinds
             self._clear_local(step)
@@ -142,8 +156,10 @@ class Checkpoints:
         self._retire_old()
 
     def _retire_old(self) -> None:
-        for step in self.steps()[: -self.keep]:
-            if not self._manifest(step).get("lasting"):
+        steps = self.steps()
+        best = {self.best(step) for step in steps[-self.keep :]}
+        for step in steps[: -self.keep]:
+            if step not in best and not self._manifest(step).get("lasting"):
                 self.folder.write(f"{step}{_UNFINISHED}", "")
                 self.folder.remove(f"{step}/{_MANIFEST}")
         self._clear_unfinished()

@@ -23,6 +23,7 @@ _RECORD = "config.json"
 _WRITTEN = (
     "metrics.jsonl",
     "sentences.json",
+    "mistakes.json",
     "report.html",
     "checkpoints/",
     "predictions/",

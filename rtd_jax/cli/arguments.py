@@ -16,7 +16,7 @@ from rtd_jax.config.settings import (
     TokenizerKind,
 )
 
-_MODEL = "a workdir, a Hugging Face folder or a hub name"
+_MODEL = "a workdir or one of its checkpoints/STEP, a Hugging Face folder or a hub name"
 _SOURCE = "a file, folder, glob, - for standard input, or tfds:NAME[:SPLIT]"
 
 
@@ -88,6 +88,8 @@ def parser() -> argparse.ArgumentParser:
     sub = command(commands.evaluate)
     sub.add_argument("model", metavar="MODEL", help=_MODEL)
     _add_data(sub)
+    sub.add_argument("--pair-field", metavar="NAME", help="if it is not the one that training read")
+    sub.add_argument("--label-field", metavar="NAME", help="likewise")
     _add_documents(sub)
 
     sub = command(commands.trace)
@@ -101,7 +103,7 @@ def parser() -> argparse.ArgumentParser:
 
     sub = command(commands.finetune)
     sub.add_argument("model", metavar="MODEL", help=_MODEL)
-    tasks = "classification, regression, tagging, qa, or a GLUE name such as sst2"
+    tasks = "classification, multilabel, regression, tagging, qa, embedding, or a GLUE name"
     sub.add_argument("--task", required=True, help=tasks)
     sub.add_argument("--train", required=True, metavar="FILE")
     sub.add_argument("--validation", required=True, nargs="+", action="extend", metavar="FILE")
@@ -114,6 +116,14 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "--pair", type=_text, metavar="TEXT", help="the second text, or the question's context"
     )
+
+    sub = command(commands.embed)
+    sub.add_argument("model", metavar="MODEL", help=_MODEL)
+    about = "a file with one text on each line or in each record, or - for standard input"
+    sub.add_argument("--input", required=True, metavar="FILE", help=about)
+    sub.add_argument("--out", required=True, metavar="FILE.npy", help="it gets a row for each text")
+    _add_dtype(sub)
+    _add_reading(sub)
 
     sub = command(commands.export)
     sub.add_argument("model", metavar="MODEL", help=_MODEL)
@@ -150,9 +160,13 @@ def _add_texts(sub: argparse.ArgumentParser, about_file: str) -> None:
     sub.add_argument("model", metavar="MODEL", help=_MODEL)
     sub.add_argument("text", nargs="?", type=_text, metavar="TEXT")
     sub.add_argument("--input", metavar="FILE", help=about_file)
+    _add_dtype(sub)
+    _add_reading(sub)
+
+
+def _add_dtype(sub: argparse.ArgumentParser) -> None:
     about = "bfloat16 is less exact, and has fused attention on a GPU or TPU (default: float32)"
     sub.add_argument("--dtype", choices=get_args(Dtype), default="float32", help=about)
-    _add_reading(sub)
 
 
 def _add_data(sub: argparse.ArgumentParser) -> None:

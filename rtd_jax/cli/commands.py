@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 
 from rtd_jax.cli.process import keep_step_memory
 from rtd_jax.config.parsing import parse_assignments, update
@@ -15,6 +15,7 @@ from rtd_jax.config.settings import DataConfig, FinetuneConfig, PretrainConfig, 
 from rtd_jax.errors import UserError
 from rtd_jax.report.curves import curves
 from rtd_jax.report.figures import figures
+from rtd_jax.report.mistakes import label_table
 from rtd_jax.report.sweep import show_sweep
 from rtd_jax.report.terminal import messages, results
 
@@ -59,10 +60,16 @@ def pretrain(arguments: Namespace) -> None:
 
 
 def evaluate(arguments: Namespace) -> None:
-    """Measure a pre-trained model on text."""
+    """Score a fine-tuned model on labelled data, or measure a pre-trained one on text."""
     from rtd_jax.runs.evaluate import evaluate
 
-    _show(arguments, evaluate(arguments.model, arguments.data, **_data(arguments)))
+    fields = _given(arguments, "pair_field", "label_field")
+    reading = _data(arguments) | {name: column for name, column in fields.items() if column}
+    result = evaluate(arguments.model, arguments.data, **reading)
+    lists = ("per_label", "confusion", "worst_errors")
+    scores = figures({name: value for name, value in result.items() if name not in lists})
+    tables = [label_table(result["per_label"])] if result.get("per_label") else []
+    _show(arguments, result, Group(scores, *tables))
 
 
 def trace(arguments: Namespace) -> None:
@@ -120,6 +127,15 @@ def predict(arguments: Namespace) -> None:
         inputs = read_inputs(stored, arguments.input, _reading(arguments))
     for prediction in predict(stored, inputs):
         _show(arguments, prediction)
+
+
+def embed(arguments: Namespace) -> None:
+    """Write a vector for each text of a file."""
+    from rtd_jax.inference.embed import embed_file
+    from rtd_jax.inference.loading import load_model
+
+    stored = load_model(arguments.model, arguments.dtype)
+    _show(arguments, embed_file(stored, arguments.input, arguments.out, _reading(arguments)))
 
 
 def export(arguments: Namespace) -> None:

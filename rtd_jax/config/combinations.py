@@ -15,14 +15,15 @@ TEMPERATURES = ["objective.temperature", "objective.start_temperature"]
 SAMPLING = [*TEMPERATURES, "objective.disallow_correct", "objective.sample_without_dropout"]
 
 NEW_TOKENIZER = ("tokenizer.kind", "tokenizer.vocab_size", "tokenizer.lowercase")
-_SIZES = ("train.steps", "train.batch_size", "train.sequence_length", "optimizer.learning_rate")
+_SIZES = ("train.steps", "train.epochs", "train.batch_size", "train.sequence_length")
 
 AnyRunConfig = TypeVar("AnyRunConfig", bound=RunConfig)
 
 
 def open_settings(config: RunConfig) -> list[str]:
     values = dict(flatten(asdict(config)))
-    return [k for k in (*_SIZES, "tokenizer.transfer", *NEW_TOKENIZER) if values.get(k, 0) is None]
+    keys = (*_SIZES, "optimizer.learning_rate", "tokenizer.transfer", *NEW_TOKENIZER)
+    return [key for key in keys if values.get(key, 0) is None]
 
 
 def as_settled(config: AnyRunConfig, earlier: RunConfig) -> AnyRunConfig:

@@ -232,12 +232,14 @@ class PretrainConfig(RunConfig):
 
 @dataclass(frozen=True)
 class FinetuneTrainConfig:
-    epochs: Count = 3
+    epochs: Open[Count] = 3
     batch_size: Count = 32
     sequence_length: Length = 128
     dropout: BelowOne = 0.1
     attention_dropout: BelowOne | None = None  # the same as dropout
     seeds: Count = 1
+    keep_best: bool = False  # as in runs stored before there was a choice. Tasks turn it on
+    temperature: Positive = 0.1  # of the embedding task's softmax
     max_skipped_steps: Count = 20
 
 
@@ -248,6 +250,7 @@ class TaskConfig(ReadConfig):
     pair_field: str | None = None
     label_field: str | None = None
     positive_label: str | None = None  # of two, the one that sorts last
+    label_separator: str | None = None  # between the labels in a cell
     decimal: Literal["auto", "point", "comma"] = "auto"
     swap_pairs: bool = False
     window_overlap: Whole = 128

@@ -42,8 +42,8 @@ def extend(tokenizer: Tokenizer, texts: Sequence[str], most: int) -> Tokenizer:
     rules, tokens = _rules_and_tokens(tokenizer)
     model, backend, known = rules["model"], tokenizer.backend, set(tokens)
     counts: Counter[str] = Counter()
-    for text, count in Counter(word for text in texts for word in text.split()).items():
-        for word in _words(backend, " " + text):
+    for run, count in Counter(run for text in texts for run in text.split()).items():
+        for word in _words(backend, " " + run):
             # SentencePiece leaves punctuation on its word.
             counts[found[0] if (found := _SPACED_WORD.match(word)) else word] += count
 

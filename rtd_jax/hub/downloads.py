@@ -16,6 +16,10 @@ _SMALL_FILES = [
     "vocab.txt",
     "vocab.json",
     "merges.txt",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "[0-9]_Pooling/config.json",
 ]
 # In order of preference. Only the first that a model has is downloaded.
 _WEIGHT_FILES = [
@@ -68,10 +72,10 @@ def _copy_from_store(url: str, patterns: list[str]) -> Path:
         raise UserError(f"There is nothing at {url}. Check the address.")
     for pattern in patterns:
         for earlier_copy in folder.path.glob(pattern):
-            if earlier_copy.name not in names:
+            if earlier_copy.relative_to(folder.path).as_posix() not in names:
                 earlier_copy.unlink()
     for name in names:
-        if "/" not in name and any(fnmatch(name, pattern) for pattern in patterns):
+        if any(fnmatch(name, x) and name.count("/") == x.count("/") for x in patterns):
             folder.pull(name)
     return folder.path
 

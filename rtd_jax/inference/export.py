@@ -18,17 +18,30 @@ from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import UserError, suggest
 from rtd_jax.inference.predict import in_target_units
 from rtd_jax.models.conversion import class_name, hub_tensors, write_network
+from rtd_jax.models.sentence_transformers import FILES as POOLING_FILES
+from rtd_jax.models.sentence_transformers import write_pooling
 from rtd_jax.models.spec import NetworkSpec
 from rtd_jax.models.stored import StoredModel, TrainedNetwork
 from rtd_jax.objectives.catalog import objective_class
-from rtd_jax.report.model_card import Description, Provenance, model_card
+from rtd_jax.report.model_card import (
+    ENTITY_USAGE,
+    SENTENCE_USAGE,
+    Description,
+    Provenance,
+    model_card,
+)
 from rtd_jax.storage.folder import Folder, Location
 from rtd_jax.tasks.catalog import TASKS, task_name
 
 log = logging.getLogger(__name__)
 
 _SCRATCH = ".partial-"
-_FILES = ("README.md", "model.safetensors", *Tokenizer.FILES)  # and config.json, which goes last
+_FILES = (
+    "README.md",
+    "model.safetensors",
+    *Tokenizer.FILES,
+    *POOLING_FILES,
+)  # and config.json, which goes last
 _NETWORKS = ("discriminator", "generator")
 _SUMMARIES = {
     "none": "encoder with no head",
@@ -64,6 +77,8 @@ def export(stored: StoredModel, out: Location, network: str = "discriminator") -
         tokenizer.save(
             scratch, max_length=_usable_length(stored, spec), token_types=spec.reads_token_types
         )
+        if stored.metadata.pooling:
+            write_pooling(scratch, stored.metadata.pooling, spec.width)
         (scratch / "README.md").write_text(card, encoding="utf-8")
     return {
         "out": str(folder),
@@ -90,21 +105,24 @@ def _choose(stored: StoredModel, network: str) -> TrainedNetwork:
 
 
 def _usable_length(stored: StoredModel, spec: NetworkSpec) -> int:
-    known = stored.metadata
+    if (known := stored.metadata).pooling:
+        return known.pooling.max_length
     return min(spec.max_positions, known.positions_after(known.sequence_length or 0) or 2**31)
 
 
 def _description(stored: StoredModel, spec: NetworkSpec, parameters: int) -> Description:
     task = task_name(stored)
     summary = TASKS[task].summary if task else _SUMMARIES.get(spec.head, "model")
-    remarks = []
+    pooling, remarks = stored.metadata.pooling, []
+    if usage := SENTENCE_USAGE if pooling else ENTITY_USAGE if task == "tagging" else None:
+        remarks.append(usage)
     if spec.exported_head() != spec.head:
         spare = {link.names[0].partition(".")[0] for link in spec.head_links()}
         remarks.append(
             f"transformers has no such head for {spec.class_prefix}. It loads the encoder and "
             f"reports the `{min(spare)}.*` tensors as unused; rtd_jax reads them."
         )
-    if (length := _usable_length(stored, spec)) < spec.max_positions:
+    if (length := _usable_length(stored, spec)) < spec.max_positions and not pooling:
         remarks.append(
             f"Training reached only {stored.metadata.trained_positions} of its "
             f"{spec.max_positions} positions, so its tokenizer's `model_max_length` is {length}."
@@ -115,7 +133,7 @@ def _description(stored: StoredModel, spec: NetworkSpec, parameters: int) -> Des
     return Description(
         class_name(spec),
         spec.family,
-        _PIPELINES.get(spec.head, "feature-extraction"),
+        "sentence-similarity" if pooling else _PIPELINES.get(spec.head, "feature-extraction"),
         f"{spec.title} {summary}. It has {spec.layers} layers of width {spec.width}, "
         f"{spec.vocab_size:,} tokens and {parameters:,} parameters.",
         remarks,
@@ -179,10 +197,13 @@ def _publishing(folder: Folder) -> Iterator[Path]:
             with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder.path) as scratch:
                 yield Path(scratch)
                 # Without config.json a folder is no model, so even a killed export cannot load.
-                for path in sorted(Path(scratch).iterdir(), key=lambda p: p.name == "config.json"):
-                    undo.callback(folder.remove, path.name)
-                    path.replace(folder.path / path.name)
-                    folder.push(path.name)
+                for name in sorted(Folder(scratch).files(), key="config.json".__eq__):
+                    if not (parent := (folder.path / name).parent).exists():
+                        parent.mkdir()
+                        undo.callback(parent.rmdir)
+                    undo.callback(folder.remove, name)
+                    Path(scratch, name).replace(folder.path / name)
+                    folder.push(name)
             undo.pop_all()
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot write {folder}: {error}. Nothing was exported.") from None

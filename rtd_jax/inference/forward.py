@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from rtd_jax.checkpoints.metadata import Pooling
 from rtd_jax.config.settings import Dtype, HardwareConfig
 from rtd_jax.data.batch import Batch, Params
 from rtd_jax.data.pieces import Piece, lay_out, pack
@@ -16,6 +17,7 @@ from rtd_jax.models.network import Network
 from rtd_jax.models.spec import NetworkSpec
 from rtd_jax.nn.attention.choice import compute_for
 from rtd_jax.nn.layers import ComputeOptions
+from rtd_jax.nn.pooling import pool
 from rtd_jax.training.divergence import DIVERGENCE_REMEDY
 
 _SHORTEST_ROW = 64
@@ -29,12 +31,20 @@ BatchWatcher = Callable[[jax.Array, Batch], None]
 class Forward:
     """Gives each piece's per-token outputs, [T, ...], in the order of the pieces.
 
+    With a `pooling`, it gives each piece's vector, [D].
+
     Pieces are packed into rows. A call has one shape, made of powers of two, so compilations are
     few, and the devices' memory does not grow with the number of pieces.
     """
 
-    def __init__(self, spec: NetworkSpec, params: Params, dtype: Dtype = "float32") -> None:
-        self._spec, self._dtype = spec, dtype
+    def __init__(
+        self,
+        spec: NetworkSpec,
+        params: Params,
+        dtype: Dtype = "float32",
+        pooling: Pooling | None = None,
+    ) -> None:
+        self._spec, self._dtype, self._pooling = spec, dtype, pooling
         self._mesh = Mesh(np.array(jax.local_devices()), ("rows",))
         self._params = jax.device_put(params, NamedSharding(self._mesh, PartitionSpec()))
 
@@ -52,6 +62,7 @@ class Forward:
         rows = pack(lengths, length)
         height = self._height(len(rows), length)
         compute = _compute(self._spec, self._dtype, length)
+        slots = _power_of_two(max(map(len, rows)))
         for first in range(0, len(rows), height):
             some = rows[first : first + height]
             batch = lay_out([[pieces[index] for index in row] for row in some], (height, length))
@@ -59,14 +70,17 @@ class Forward:
             outputs = _apply(
                 self._spec, compute, self._mesh, self._params, placed._replace(targets=None)
             )
+            if self._pooling:
+                outputs = _pool(outputs, placed.segments, slots, self._pooling)
             if watch:
                 watch(outputs, placed)
             if not np.isfinite(outputs := np.asarray(outputs, np.float32)).all():
                 raise UserError(f"The model's outputs are not finite. {DIVERGENCE_REMEDY}")
             for row, output in zip(some, outputs, strict=False):
                 start = 0
-                for index in row:
-                    yield index, output[start : start + lengths[index]]
+                for slot, index in enumerate(row):
+                    own = slot if self._pooling else slice(start, start + lengths[index])
+                    yield index, output[own]
                     start += lengths[index]
 
     def _height(self, rows: int, length: int) -> int:
@@ -74,6 +88,9 @@ class Forward:
         devices = self._mesh.size
         tokens = _CPU_TOKENS if jax.default_backend() == "cpu" else _ACCELERATOR_TOKENS
         return devices * min(max(1, tokens // length), _power_of_two(-(-rows // devices)))
+
+
+_pool = jax.jit(pool, static_argnums=(2, 3))
 
 
 def _power_of_two(least: int) -> int:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -16,6 +17,7 @@ from rtd_jax.errors import UserError, choose, reading_stored
 from rtd_jax.hub.downloads import fetch, is_hub_name
 from rtd_jax.models.catalog import spec_from_json
 from rtd_jax.models.conversion import read_body_spec, read_metadata, read_network
+from rtd_jax.models.sentence_transformers import read_pooling
 from rtd_jax.models.stored import StoredModel, StoredRun, TrainedNetwork
 from rtd_jax.objectives.catalog import objective_class, vocabulary_for
 from rtd_jax.objectives.objective import Networks, PretrainObjective
@@ -25,14 +27,24 @@ from rtd_jax.training.divergence import DIVERGENCE_REMEDY, has_diverged
 log = logging.getLogger(__name__)
 
 
-def load_model(location: Location, dtype: Dtype = "float32") -> StoredModel:
+def load_model(location: Location | StoredModel, dtype: Dtype = "float32") -> StoredModel:
     choose("dtype", dtype, dict.fromkeys(get_args(Dtype)))
+    if isinstance(location, StoredModel):
+        return location
+    if not isinstance(location, str | os.PathLike):
+        raise UserError(
+            f"A model must be a path, a hub name, or what rtd_jax.load gives, not {location!r:.60}."
+        )
     name, folder = os.fspath(location), Folder(location)
-    model = _load_workdir(folder) if is_workdir(folder) else _load_folder(name)
+    step = re.fullmatch(r"(?:(.*)/)?checkpoints/(\d+)/?", name)
+    if step and is_workdir(workdir := Folder(step[1] or ".")):
+        model = replace(_load_workdir(workdir, int(step[2])), name=name)
+    else:
+        model = _load_workdir(folder) if is_workdir(folder) else _load_folder(name)
     if has_diverged({part: model.network.params[part] for part in ("embeddings", "encoder")}):
         raise UserError(f"The weights of {name} have blown up in training. {DIVERGENCE_REMEDY}")
     if model.run and model.run.shortfall:
-        log.warning(f"The run in {name} is unfinished: this is its model at {model.run.shortfall}.")
+        log.warning(f"The run in {name} is unfinished: it has reached {model.run.shortfall}.")
     return replace(model, dtype=dtype)
 
 
@@ -41,6 +53,7 @@ def _load_folder(name: str) -> StoredModel:
     read_body_spec(path)
     metadata, tokenizer = read_metadata(path), Tokenizer.load(path, name)
     network = read_network(fetch(name))
+    metadata = replace(metadata, pooling=read_pooling(path, name, network.spec.max_positions))
     if is_hub_name(name):
         metadata = replace(metadata, hub_name=name)
     if tokenizer.vocabulary.size > network.spec.vocab_size:
@@ -57,11 +70,26 @@ def stored_networks(folder: Folder, record: RunRecord) -> Networks:
     return Networks(specs, record.notes.embeddings)
 
 
-def _load_workdir(folder: Folder) -> StoredModel:
-    record, checkpoints = read_record(folder), Checkpoints(folder / "checkpoints")
-    step = checkpoints.latest_sound(tidy=False)
-    if step is None:
+def _steps_to_load(folder: Folder, checkpoints: Checkpoints, step: int | None) -> tuple[int, int]:
+    """The step that was named, or else the best, or else the latest. And the latest."""
+    if step is not None:
+        checkpoints.require_sound(step)
+        return step, checkpoints.steps()[-1]
+    if (latest := checkpoints.latest_sound(tidy=False)) is None:
         raise UserError(f"The run in {folder} has no checkpoint yet. Let it train for longer.")
+    if (best := checkpoints.best(latest)) is None:
+        return latest, latest
+    try:
+        checkpoints.require_sound(best)
+    except UserError as error:
+        log.warning(f"{error} That step scored best. Using step {latest}.")
+        return latest, latest
+    return best, latest
+
+
+def _load_workdir(folder: Folder, named_step: int | None = None) -> StoredModel:
+    record, checkpoints = read_record(folder), Checkpoints(folder / "checkpoints")
+    step, latest = _steps_to_load(folder, checkpoints, named_step)
     networks, params = stored_networks(folder, record), checkpoints.read(step)["params"]
     tokenizer = Tokenizer.load((folder / "tokenizer").pull_all(), str(folder))
     if tokenizer.fingerprint != record.inputs.get("tokenizer", tokenizer.fingerprint):
@@ -72,8 +100,11 @@ def _load_workdir(folder: Folder) -> StoredModel:
         objective = objective_class(config)(config, networks, tokenizer.vocabulary)
         network, generator = objective.trained_networks(params)
     metrics = [line for line in read_metrics(folder) if line["step"] <= step]
-    run = StoredRun(record, networks.specs, step, metrics, params)
-    return StoredModel(str(folder), tokenizer, record.notes, network, generator, run)
+    run, notes = StoredRun(record, networks.specs, step, metrics, params, latest), record.notes
+    if notes.task and metrics:  # each epoch has its own thresholds
+        own = {key: x for key, x in metrics[-1].items() if key.endswith("threshold")}
+        notes = replace(notes, task=replace(notes.task, **own))
+    return StoredModel(str(folder), tokenizer, notes, network, generator, run)
 
 
 def stored_objective(stored: StoredModel) -> tuple[PretrainObjective, Params]:

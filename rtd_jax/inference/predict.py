@@ -24,6 +24,8 @@ _LONGEST_PIECE = 2048  # for a model that does not say what length it was traine
 def predict(stored: StoredModel, inputs: Sequence[Input]) -> list[Prediction]:
     """One prediction for each input, in order."""
     task = task_of(stored)
+    if task.spec.pooling:
+        raise UserError(f"{stored.name} gives vectors, and no predictions. Use `rtd embed`.")
     if isinstance(inputs, str):
         raise UserError("predict takes a list of inputs. Put the text in a list.")
     examples = [_example(task, each, number) for number, each in enumerate(inputs, 1)]
@@ -39,7 +41,7 @@ def read_inputs(stored: StoredModel, source: str, config: ReadConfig) -> list[Ex
     task, log = task_of(stored), ReadLog()
     if format_of(source, config) == "text":
         lines = read_lines(source, config, log, composed=False)
-        examples = [Example(origin, task.split(line, is_line=True)) for origin, line in lines]
+        examples = [task.raw_example(origin, line, is_line=True) for origin, line in lines]
     else:
         examples = task.read_inputs(source, TaskConfig(**asdict(config)), log)
     log.report()
@@ -48,6 +50,10 @@ def read_inputs(stored: StoredModel, source: str, config: ReadConfig) -> list[Ex
 
 def task_of(stored: StoredModel) -> Task:
     network = stored.network.spec
+    if pooling := stored.metadata.pooling:
+        spec = stored.metadata.task or TaskSpec("embedding", pooling.max_length)
+        spec = replace(spec, pooling=pooling, sequence_length=pooling.max_length)
+        return TASKS[spec.name](spec, stored.tokenizer)
     if not (name := task_name(stored)):
         head = f"a head for {network.problem_type}" if network.problem_type else "no task head"
         raise UserError(
@@ -89,7 +95,7 @@ def _example(task: Task, given: Input, number: int) -> Example:
     if isinstance(given, Example):
         example = given
     elif isinstance(given, str):
-        example = Example(Origin(f"input {number}", 0), task.split(given))
+        example = task.raw_example(Origin(f"input {number}", 0), given)
     elif isinstance(given, Sequence) and all(isinstance(text, str) for text in given):
         example = Example(Origin(f"input {number}", 0), tuple(map(str, given)))
     else:

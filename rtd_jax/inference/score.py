@@ -1,4 +1,4 @@
-"""Reads texts of any length with a model: how plausible they are, and their embeddings."""
+"""Reads texts of any length through windows, and says how plausible they are."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -19,7 +19,7 @@ from rtd_jax.objectives.electric import noise_odds
 T = TypeVar("T")
 
 _LONGEST_WINDOW = 2048  # attention takes memory as its square
-_TEXTS_AT_ONCE = 1024
+TEXTS_AT_ONCE = 1024
 _TOKENS_AT_ONCE = 2**17
 
 
@@ -59,10 +59,10 @@ def score(stored: StoredModel, texts: Iterable[str], *, compose: bool = False) -
             "an RTD discriminator, or train one from this model with: rtd pretrain --init"
         )
     forward = Forward(spec, stored.network.params, stored.dtype)
-    for some in _chunks(map(_checked, texts), _TEXTS_AT_ONCE):
+    for some in chunks(map(checked_text, texts), TEXTS_AT_ONCE):
         encoded = tokenizer.encode_with_offsets(list(map(nfc, some)) if compose else some)
         parts: list[list[np.ndarray]] = [[] for _ in some]
-        for index, logits in _outputs(stored, forward, [text.ids for text in encoded]):
+        for index, logits in window_outputs(stored, forward, [text.ids for text in encoded]):
             parts[index].append(logits)
         for text, (ids, offsets), stretches in zip(some, encoded, parts, strict=True):
             outputs = np.concatenate(stretches, dtype=np.float64)[1:-1]
@@ -96,19 +96,6 @@ def read_texts(source: str, config: ReadConfig) -> Iterator[str]:
     log.report()
 
 
-def embed(stored: StoredModel, texts: Sequence[str]) -> np.ndarray:
-    """[N, D]: the mean last hidden state of each text, its class token and separator included."""
-    spec, params = stored.network.spec, stored.network.params
-    body = {name: params[name] for name in ("embeddings", "encoder")}
-    forward = Forward(spec.with_head("none"), body, stored.dtype)
-    means = np.zeros((len(texts), spec.width), np.float32)
-    for first in range(0, len(texts), _TEXTS_AT_ONCE):
-        ids = stored.tokenizer.encode([_checked(t) for t in texts[first : first + _TEXTS_AT_ONCE]])
-        for index, states in _outputs(stored, forward, ids):
-            means[first + index] += states.sum(0) / (len(ids[index]) + 2)
-    return means
-
-
 class Window(NamedTuple):
     seen: slice  # of the text's tokens
     kept: slice  # of the window's outputs, which begin with the class token's
@@ -127,7 +114,7 @@ def windows(tokens: int, room: int) -> list[Window]:
     ]
 
 
-def _outputs(
+def window_outputs(
     stored: StoredModel, forward: Forward, texts: Sequence[np.ndarray]
 ) -> Iterator[tuple[int, np.ndarray]]:
     """The outputs for each text, a stretch at a time and in order, with the text's index."""
@@ -137,7 +124,7 @@ def _outputs(
         for index, ids in enumerate(texts)
         for window in windows(len(ids), length - 2)
     )
-    for some in _chunks(jobs, max(1, _TOKENS_AT_ONCE // length)):
+    for some in chunks(jobs, max(1, _TOKENS_AT_ONCE // length)):
         outputs = forward([piece for _, piece, _ in some])
         for (index, _, kept), output in zip(some, outputs, strict=True):
             yield index, output[kept]
@@ -150,12 +137,12 @@ def _window_length(stored: StoredModel) -> int:
     )
 
 
-def _chunks(items: Iterator[T], size: int) -> Iterator[list[T]]:
+def chunks(items: Iterator[T], size: int) -> Iterator[list[T]]:
     while chunk := list(islice(items, size)):
         yield chunk
 
 
-def _checked(text: str) -> str:
+def checked_text(text: str) -> str:
     if not isinstance(text, str):
         raise UserError(f"A text must be a string, but one is {text!r:.80}.")
     try:

@@ -35,21 +35,23 @@ class StoredRun:
     step: int
     metrics: list[MetricsLine]
     params: Params  # all that the run trains, as its objective lays them out
+    latest: int | None = None  # the step that the run reached, if a checkpoint before it was loaded
 
     @property
     def shortfall(self) -> str | None:
         """How far the run got, if that is not its end."""
         config, steps = self.record.config, self.record.notes.steps
+        step = self.latest or self.step
         if steps is None and isinstance(config, FinetuneConfig):  # format 1 knew only the epochs
             done, epochs = (
                 sum(x.get("split") == "heldout" for x in self.metrics),
                 config.train.epochs,
             )
-            return f"step {self.step:,}, in epoch {done + 1} of {epochs}" if done < epochs else None
-        return f"step {self.step:,} of {steps:,}" if steps and self.step < steps else None
+            return f"step {step:,}, in epoch {done + 1} of {epochs}" if done < epochs else None
+        return f"step {step:,} of {steps:,}" if steps and step < steps else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class StoredModel:
     name: str
     tokenizer: Tokenizer

@@ -21,7 +21,9 @@ def figures(result: Mapping[str, Any]) -> Table:
 
 def _spelt(value: Any) -> str:
     if isinstance(value, list | tuple):
-        return ", ".join(map(_spelt, value))
+        return ("\n" if value and isinstance(value[0], dict) else ", ").join(map(_spelt, value))
+    if isinstance(value, dict):
+        return "  ".join(f"{name} {_spelt(each)}" for name, each in value.items())
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else decimals(value, 4)
     if isinstance(value, int) and not isinstance(value, bool):

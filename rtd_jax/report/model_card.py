@@ -11,6 +11,22 @@ from typing import Any, NamedTuple
 # These say where and how a run was carried out, not what it learned.
 _LEFT_OUT = ("checkpoint.", "log.", "profile.", "parallel.", "hardware.", "data.tfds_dir")
 
+ENTITY_USAGE = """This finds entities as `rtd predict` does. A word takes the tag of its first
+token, so `"simple"` would cut words apart.
+
+```python
+from transformers import pipeline
+
+tagger = pipeline("token-classification", "path/to/this/model", aggregation_strategy="first")
+```"""
+SENTENCE_USAGE = """This gives the same vectors as `rtd embed`.
+
+```python
+from sentence_transformers import SentenceTransformer
+
+vectors = SentenceTransformer("path/to/this/model").encode(["One text.", "Another."])
+```"""
+
 
 class Description(NamedTuple):
     class_name: str  # in transformers
@@ -50,7 +66,7 @@ def model_card(model: Description, run: Provenance | None) -> str:
     sections += (
         _training(run, model.base_model)
         if run
-        else ["Converted by rtd_jax, which did not train it."]
+        else ["Written by rtd_jax, which has no record of its training."]
     )
     return "\n\n".join(sections) + "\n"
 

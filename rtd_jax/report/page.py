@@ -8,6 +8,7 @@ from typing import Any
 
 from rtd_jax.report.charts import FIGURES, charts
 from rtd_jax.report.markup import Html, run_label, tag
+from rtd_jax.report.mistakes import mistakes
 from rtd_jax.report.run_view import RunView, Token, finite
 from rtd_jax.report.terminal import decimals
 
@@ -33,6 +34,7 @@ def page(runs: Sequence[RunView], cautions: Sequence[str] = ()) -> str:
         _warnings(runs, cautions),
         charts(runs),
         _sentences(runs),
+        mistakes(runs),
         _settings(runs),
     )
     return f"{OPENING}\n{tag('html', head, body, lang='en')}\n"
@@ -40,7 +42,9 @@ def page(runs: Sequence[RunView], cautions: Sequence[str] = ()) -> str:
 
 def _summary(run: RunView, index: int) -> Html:
     heldout = [line for line in run.lines if line.get("split") == "heldout"]
-    latest = heldout[-1] if heldout else {}
+    latest = next(
+        (x for x in heldout if x["step"] == run.best_step), heldout[-1] if heldout else {}
+    )
     notes = {
         "discriminator_loss": f"constant guess {_spelt(latest.get('constant_guess_loss'))}",
         "random_swap_auc": "chance 0.5",
@@ -55,6 +59,7 @@ def _summary(run: RunView, index: int) -> Html:
 
     state = tag("span.state", "finished") if run.finished else tag("span.state.open", "unfinished")
     when = f"held out at step {latest['step']:,}" if latest else "not evaluated yet"
+    when += ", the best" * (run.best_step is not None)
     about = tag("p.note", " · ".join([*run.facts, when]))
     heading = tag("header", run_label(run.name, index), state, about)
     return tag("div.summary", heading, tag("dl", *tiles))

@@ -7,7 +7,14 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    SpinnerColumn,
+    TextColumn,
+    TimeRemainingColumn,
+)
 
 from rtd_jax.report.terminal import decimals, messages
 
@@ -20,6 +27,10 @@ _SHOWN = {
     "discriminator_auc": "AUC",
     "random_swap_auc": "random-swap AUC",
     **{name: name for name in ("accuracy", "f1", "matthews", "spearman", "exact_match")},
+    "macro_f1": "macro f1",
+    "ndcg_at_10": "nDCG@10",
+    "recall_at_10": "recall@10",
+    "mrr_at_10": "MRR@10",
 }
 
 
@@ -77,12 +88,13 @@ class TrainingProgress:
 
 
 @contextmanager
-def counting(description: str) -> Iterator[Callable[[int], None]]:
-    """Yields a function that shows a running count, for work whose end is not known."""
+def counting(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """Yields a function that shows a running count, with a bar if the end is known."""
     if not messages.is_terminal:
         yield lambda count: None
         return
-    columns = (SpinnerColumn(), TextColumn("{task.completed:,} {task.description}"))
+    count = TextColumn("{task.completed:,} {task.description}")
+    columns = (count, BarColumn(), TimeRemainingColumn()) if total else (SpinnerColumn(), count)
     with Progress(*columns, console=messages, transient=True) as bar:
-        task = bar.add_task(description, total=None)
+        task = bar.add_task(description, total=total)
         yield lambda count: bar.update(task, completed=count)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 Point = tuple[int, float | None]  # a step and its figure, which is None if it was not finite
@@ -26,6 +26,8 @@ class RunView:
     defaults: Mapping[str, Any]
     warnings: Sequence[str]
     sentences: Sequence[Sequence[Token]]
+    analysis: Mapping[str, Any] = field(default_factory=dict)  # of a fine-tuned model's mistakes
+    best_step: int | None = None  # which is the model, in a run that keeps its best
 
     def curve(self, split: str, figure: str) -> list[Point]:
         """The figure over time. A line that lacks it altogether leaves no gap."""

@@ -42,7 +42,7 @@ def settled(
     # A batch gets as many tokens as the run gets steps, so the two grow alike with the budget.
     steps = math.sqrt(_tokens_in(train.minutes, encoder, length)) if train.minutes else train.steps
     tokens = min(max(steps, _BATCH_TOKENS[0]), _BATCH_TOKENS[1])
-    rows = jax.device_count() * 2 ** max(0, round(math.log2(tokens / length / jax.device_count())))
+    rows = jax.device_count() * 2 ** max(0, int(math.log2(tokens / length / jax.device_count())))
     like = tokenizer.config if tokenizer else TokenizerConfig()
     values = {
         "train.sequence_length": length,

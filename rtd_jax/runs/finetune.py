@@ -2,21 +2,24 @@
 
 import json
 import logging
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from rtd_jax.checkpoints.analysis import write_analysis
 from rtd_jax.checkpoints.metadata import Metadata
-from rtd_jax.checkpoints.workdir import RunRecord, write_record
-from rtd_jax.config.combinations import open_settings
+from rtd_jax.checkpoints.metrics import MetricsLine, read_metrics, without_nan
+from rtd_jax.checkpoints.saving import Checkpoints
+from rtd_jax.checkpoints.workdir import RunRecord, read_record, write_record
+from rtd_jax.config.combinations import as_settled, open_settings
 from rtd_jax.config.parsing import flatten, update
 from rtd_jax.config.settings import FinetuneConfig
 from rtd_jax.data.batch import Batch, Params
 from rtd_jax.data.reading import describe_sources
+from rtd_jax.data.reading.held import as_sources
 from rtd_jax.errors import UserError
 from rtd_jax.inference.forward import Forward
 from rtd_jax.inference.loading import load_model
@@ -25,19 +28,20 @@ from rtd_jax.models.catalog import spec_to_json
 from rtd_jax.models.network import Network
 from rtd_jax.models.stored import StoredModel, fingerprint
 from rtd_jax.nn.attention.choice import compute_for
-from rtd_jax.objectives.losses import mean
-from rtd_jax.runs.run import open_run, protect_inputs
+from rtd_jax.runs.prepare import Loaded, Sources, stored_or_name
+from rtd_jax.runs.report import leaving_report
+from rtd_jax.runs.run import has_begun, open_run, protect_inputs
 from rtd_jax.runs.task_data import TaskData, predictions_name, read_task_data
+from rtd_jax.runs.task_scores import Scored
 from rtd_jax.storage.folder import Folder, Location
 from rtd_jax.tasks.batches import TaskBatches
-from rtd_jax.tasks.catalog import default_config, task_class
+from rtd_jax.tasks.catalog import default_config, sized, task_class
 from rtd_jax.tasks.glue import GLUE, submission
-from rtd_jax.tasks.objective import TaskObjective, loss_sums
-from rtd_jax.tasks.task import EncodedExample, Outputs, Task
+from rtd_jax.tasks.objective import TaskObjective
+from rtd_jax.tasks.task import EncodedExample, Task
 from rtd_jax.training import hosts
 from rtd_jax.training.devices import find_platform, with_hardware
 from rtd_jax.training.loop import TrainingJob
-from rtd_jax.training.objective import Sums
 from rtd_jax.training.parallel import DeviceLayout
 from rtd_jax.training.trainer import Trainer
 
@@ -45,20 +49,23 @@ log = logging.getLogger(__name__)
 
 Result = dict[str, Any]
 
+_CPU_MEMORY = 2**31  # for the activations of a batch
+
 
 def finetune(
-    model: Location,
+    model: Location | Loaded,
     *,
     task: str,
-    train: Location,
-    validation: Location | Sequence[Location],
+    train: Sources,
+    validation: Sources,
     workdir: Location,
-    test: Location | Sequence[Location] | None = None,
+    test: Sources | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Result:
     r"""Trains `model` on a task, and gives its scores on the (first) validation file.
 
-    `workdir` becomes a model, and the same call resumes an interrupted run. Predictions for `test`
+    Data may be paths, or records, a DataFrame or a Dataset. `workdir` becomes a model, which is
+    that of the best epoch, and the same call resumes an interrupted run. Predictions for `test`
     are written under it. `settings` changes the task's defaults. With several `train.seeds`, the
     scores are medians, and `workdir` is the model of the first seed.
 
@@ -75,24 +82,35 @@ def finetune(
     changes = dict(flatten(settings or {}))
     for key in open_settings(update(FinetuneConfig(), changes)):
         del changes[key]  # the task chooses it
-    task_class(task)  # a misspelt task or key is refused before a model is fetched
+    kind, folder = task_class(task), Folder(workdir)  # mistakes show before a model is fetched
     find_platform(update(FinetuneConfig(), changes).hardware.platform)
-    source = load_model(model)
-    config = update(default_config(task, source.network.spec), changes)
+    source = load_model(stored_or_name(model))
+    config = update(default_config(task, source.network.spec), kind.defaults_for(source) | changes)
+    if earlier := hosts.on_primary(lambda: has_begun(folder)) and read_record(folder):
+        config = as_settled(config, earlier.config)
+        if isinstance(earlier.config, FinetuneConfig) and "train.keep_best" not in changes:
+            config = update(config, {"train.keep_best": earlier.config.train.keep_best})
     if config.train.sequence_length > source.network.spec.max_positions:
         raise UserError(
             f"train.sequence_length is {config.train.sequence_length}, but {source.name} has only "
             f"{source.network.spec.max_positions} positions. Use that many, or fewer."
         )
-    train, held_out = os.fspath(train), _sources(validation)
-    if not held_out:
-        raise UserError("Fine-tuning needs a validation file.")
-    protect_inputs(workdir, [train, *held_out, *_sources(test)])
-    data = read_task_data(task, source.tokenizer, config, train, held_out, _sources(test))
-    source.warn_of_length(data.longest)
-    tuner = _Tuner.of(source, data, config, _fingerprints(source, task, train, held_out[0], config))
 
-    first, folder = config.seed, Folder(workdir)
+    with (
+        as_sources(train, "train", kind.tuple_fields) as training,
+        as_sources(validation, "validation", kind.tuple_fields) as held_out,
+        as_sources([] if test is None else test, "test", kind.tuple_fields) as tests,
+    ):
+        if len(training) != 1 or not held_out:
+            raise UserError("Fine-tuning needs one training file, and a validation file.")
+        protect_inputs(workdir, [*training, *held_out, *tests])
+        spec = earlier.notes.task if earlier else None
+        data = read_task_data(
+            task, source.tokenizer, config, training[0], held_out, tests, source, spec
+        )
+        inputs = _fingerprints(source, task, training[0], held_out[0], config)
+
+    tuner, first = _Tuner.of(source, data, config, inputs), config.seed
     results = [
         tuner.run(seed, folder if seed == first else folder / f"seeds/{seed}")
         for seed in range(first, first + config.train.seeds)
@@ -119,23 +137,32 @@ class _Tuner:
         task, train = data.task, config.train
         spec = source.network.spec.with_head(task.head, task.labels, task.problem_type)
         spec = spec.with_dropout(train.dropout, train.attention_dropout)
-        batches = TaskBatches(data.training, train.batch_size, spec.max_positions)
+        batches = task.batches(data.training, train.batch_size, spec.max_positions)
+        source.warn_of_length(batches.longest)
+        config = sized(config, task, spec, batches.steps_per_epoch)
+        log.info(
+            f"Training for {config.train.epochs} epoch(s) of {batches.steps_per_epoch:,} step(s), "
+            f"at a learning rate of {config.optimizer.learning_rate:g}."
+        )
         at_once = config.hardware.steps_per_call or 1  # not the profile's, which compiles twice
-        length = batches.row_length
+        length, most = batches.row_length, config.hardware.microbatch_size
         config = with_hardware(config, length=length, width=spec.width, layers=spec.layers)
+        if task.whole_batch and not most and config.hardware.platform == "cpu":
+            # Splitting such a batch costs a second pass, so only memory is a reason to.
+            most = max(1, _CPU_MEMORY // (100 * length * spec.width * spec.layers))
         layout = DeviceLayout(config.parallel.mode)
         # Empty rows make up equal microbatches on every device.
         each = -(-batches.rows // layout.devices)
-        microbatches = -(-each // (config.hardware.microbatch_size or each))
+        microbatches = -(-each // (most or config.hardware.microbatch_size or each))
         size = -(-each // microbatches)
         needs = [spec.attention_needs]
         compute = compute_for(config.hardware, needs, length, "train.attention_dropout")
-        objective = TaskObjective(type(task), Network(spec, compute))
+        objective = task.objective(Network(spec, compute), batches)
         trainer = Trainer(
             objective,
             config.optimizer,
             layout,
-            steps=train.epochs * batches.steps_per_epoch,
+            steps=config.train.epochs * batches.steps_per_epoch,
             rows=size * microbatches * layout.devices,
             microbatch_size=size,
             steps_per_call=at_once,
@@ -145,69 +172,105 @@ class _Tuner:
     def run(self, seed: int, folder: Folder) -> Result:
         # Each folder holds the run of one seed, so more seeds can be added later.
         config = update(self.config, {"seed": seed, "train.seeds": 1})
-        task, trainer, pieces = self.data.task, self.trainer, self.data.training[0]
+        task, trainer, batches = self.data.task, self.trainer, self.batches
         (name, validation), *others = self.data.validation.items()
+        latest: list[Scored] = []
 
         def batch(step: int, rows: slice) -> Batch:
-            return Batch(*(part[rows] for part in self.batches.batch(seed, step, trainer.rows)))
+            return Batch(*(part[rows] for part in batches.batch(seed, step, trainer.rows)))
 
         def evaluate(params: Params) -> dict[str, float]:
-            nonlocal task
-            outputs, loss = _run_labelled(task, self._forward(params), validation)
-            task = task.calibrate(validation, outputs)
-            scores = task.score(validation, decode_cases(task, validation, outputs))
-            return {"loss": loss} | scores | self.data.remark(name)
+            latest[:] = [
+                scored := Scored.of(task, self._forward(params), validation, calibrate=True)
+            ]
+            return scored.scores | scored.task.calibration | self.data.remark(name)
 
         job = TrainingJob(
             trainer,
             config,
             batch,
             evaluate,
-            evaluate_every=self.batches.steps_per_epoch,
+            evaluate_every=batches.steps_per_epoch,
             worst_loss=1000 * task.blind_loss(validation),
             max_skipped_steps=config.train.max_skipped_steps,
-            tokens_per_step=sum(len(p.tokens) for p in pieces) / self.batches.steps_per_epoch,
+            tokens_per_step=batches.tokens_per_step,
+            keep_best_by=task.best_by if config.train.keep_best else None,
+            evaluates_first=task.scores_before_training,
         )
         with open_run(folder.location, config) as run:
             notes = run.earlier.notes if run.earlier else self._notes(task)
             specs = {"model": spec_to_json(self.objective.model.spec)}
             record = RunRecord(config, specs, self.inputs, notes)
-            weights = self.objective.starting_weights(self.source.network)
+            weights = self.objective.starting_weights(self.source.network, task.output_bias())
             state, scores = run.train(job, record, self.source.tokenizer, weights)
-            record = replace(record, notes=self._notes(task))  # as the last evaluation left it
-            hosts.on_primary(lambda: write_record(folder, record))
+
+            # From here on, the model is that of the best epoch.
+            checkpoints, params = Checkpoints(folder / "checkpoints"), state.params
+            best = hosts.on_primary(lambda: checkpoints.best(trainer.steps))
+            if best not in (None, trainer.steps):
+                checkpoints.require_sound(best)
+                params = trainer.layout.place(checkpoints.read(best)["params"])
+                scores = {"step": trainer.steps} | without_nan(evaluate(params))
+            [scored] = latest
             result = {"workdir": str(folder), "seed": seed} | scores
-            if task.spec.no_answer_threshold is not None:
-                result["no_answer_threshold"] = task.spec.no_answer_threshold
+            result |= hosts.on_primary(lambda: self._conclude(folder, record, scored, best))
             if others or self.data.test:
-                forward = self._forward(state.params)
-                result |= _further_results(task, forward, dict(others), self.data, folder)
+                forward = self._forward(params)
+                result |= _further_results(scored.task, forward, dict(others), self.data, folder)
+        return result
+
+    def _conclude(
+        self, folder: Folder, record: RunRecord, scored: Scored, best: int | None
+    ) -> Result:
+        """Stores what the best epoch's evaluation found, and says how the epochs went."""
+        write_record(
+            folder, replace(record, notes=replace(self._notes(scored.task), best_step=best))
+        )
+        with leaving_report(folder):
+            if analysis := scored.analysis():
+                write_analysis(folder, analysis)
+        lines = [line for line in read_metrics(folder) if line["split"] == "heldout"]
+        name, epochs = scored.task.best_by, self.config.train.epochs
+        kept = epochs if best is None else best // self.batches.steps_per_epoch
+        if best is not None:
+            which = f"epoch {kept} of {epochs}" if kept else "the one before training"
+            log.info(f"The model is {which}, which had the best validation {name}.")
+        if _is_still_improving([line for line in lines if line["step"]], name):
+            log.warning(
+                f"The run ended while still improving fast. Train a new one with more than "
+                f"{epochs} train.epochs, or a higher optimizer.learning_rate."
+            )
+        result: Result = {"epochs": epochs, "best_epoch": kept}
+        if lines and not lines[0]["step"]:
+            result["before_training"] = {key: lines[0][key] for key in scored.scores}
         return result
 
     def _forward(self, params: Params) -> Forward:
         """Each host evaluates every example, in float32 as `predict` does."""
-        return Forward(self.objective.model.spec, self.trainer.layout.to_host(params))
+        spec, pooling = self.objective.model.spec, self.data.task.spec.pooling
+        return Forward(spec, self.trainer.layout.to_host(params), pooling=pooling)
 
     def _notes(self, task: Task) -> Metadata:
         known = self.source.metadata
         return Metadata(
             sequence_length=task.spec.sequence_length,
             task=task.spec,
-            trained_positions=known.positions_after(self.data.longest),
+            trained_positions=known.positions_after(self.batches.longest),
             hub_name=known.hub_name,
+            pooling=task.spec.pooling,
             steps=self.trainer.steps,
             base_model=self.source.name,
         )
 
 
-def _run_labelled(
-    task: Task, forward: Forward, cases: Sequence[EncodedExample]
-) -> tuple[list[Outputs], float]:
-    """The outputs for examples that have targets, and their loss."""
-    parts: list[Sums] = []
-    outputs = run_cases(forward, cases, lambda *each: parts.append(loss_sums(type(task), *each)))
-    total, count = (sum(float(part[name]) for part in parts) for name in ("loss", "targets"))
-    return outputs, mean(total, count)
+def _is_still_improving(epochs: list[MetricsLine], score: str) -> bool:
+    """Over the last third of the run. The last epoch alone gains little, as the rate nears zero."""
+    cut = 2 * len(epochs) // 3
+    if not cut:
+        return False
+    gain = epochs[-1][score] - max(line[score] for line in epochs[:cut])
+    stuck = epochs[-1][score] < 0.5  # an F1 can stay near 0 while the loss falls fast
+    return bool(gain > 0.02 or (stuck and epochs[-1]["loss"] < 0.9 * epochs[cut - 1]["loss"]))
 
 
 def _further_results(
@@ -221,12 +284,11 @@ def _further_results(
     files: dict[str, Result] = {}
     for source, cases in (validation | data.test).items():
         if all(case.example.target is not None for case in cases):
-            outputs, loss = _run_labelled(task, forward, cases)
-            predictions = decode_cases(task, cases, outputs)
-            files[source] = {"loss": loss} | task.score(cases, predictions) | data.remark(source)
+            *_, predictions, scores = Scored.of(task, forward, cases)
+            files[source] = scores | data.remark(source)
         else:
             predictions, files[source] = decode_cases(task, cases, run_cases(forward, cases)), {}
-        if source in data.test:
+        if source in data.test and not task.spec.pooling:
             text = (
                 submission([case.example for case in cases], predictions)
                 if task.spec.name in GLUE
@@ -253,7 +315,7 @@ def _medians(results: list[Result]) -> Result:
     scores = {
         name: [result[name] for result in results]
         for name in results[0]
-        if name != "no_answer_threshold" and all(isinstance(r[name], float) for r in results)
+        if not name.endswith("threshold") and all(isinstance(r[name], float) for r in results)
     }
     spread = {name: float(np.std(values, ddof=1)) for name, values in scores.items()}
     medians = {name: float(np.median(values)) for name, values in scores.items()}
@@ -270,8 +332,3 @@ def _fingerprints(
         "train": describe_sources([train], config.data),
         "validation": describe_sources([validation], config.data),
     }
-
-
-def _sources(given: Location | Sequence[Location] | None) -> list[str]:
-    several = [given] if isinstance(given, str | os.PathLike) else given or []
-    return [os.fspath(source) for source in several]

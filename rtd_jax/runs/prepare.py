@@ -3,33 +3,51 @@
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from rtd_jax.config.parsing import update
 from rtd_jax.config.settings import DataConfig, PretrainConfig, TokenizerConfig
 from rtd_jax.data import preparing, tokenizer_training
 from rtd_jax.data.corpus import MANIFEST, Corpus, is_corpus
 from rtd_jax.data.reading import describe_sources
+from rtd_jax.data.reading.held import as_sources
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import UserError
 from rtd_jax.hub.downloads import fetch
+from rtd_jax.models.stored import StoredModel
 from rtd_jax.report.progress import counting
 from rtd_jax.storage.folder import Folder, Location
 
 log = logging.getLogger(__name__)
 
-Sources = Location | Sequence[Location]
+# Paths; or texts, records, a DataFrame or a Dataset.
+Sources = Location | Iterable[Any]
 
 _STAMP = "corpus-sources.json"
 
 
-def as_list(sources: Sources) -> list[str]:
-    names = [sources] if isinstance(sources, str | os.PathLike) else sources
-    if not names:
-        raise UserError("No source was given. Name a file, a folder or a glob.")
-    return [os.fspath(name) for name in names]
+@runtime_checkable
+class Loaded(Protocol):
+    """A `Model`, which is defined above this module."""
+
+    _stored: StoredModel
+
+
+def stored_or_name(model: Location | Loaded) -> Location | StoredModel:
+    return model._stored if isinstance(model, Loaded) else model
+
+
+@contextmanager
+def named(
+    sources: Sources, argument: str = "data", columns: Sequence[Sequence[str]] = ()
+) -> Iterator[list[str]]:
+    with as_sources(sources, argument, columns) as names:
+        if not names:
+            raise UserError("No source was given. Name a file, a folder or a glob.")
+        yield names
 
 
 def train_tokenizer(
@@ -51,7 +69,8 @@ def train_tokenizer(
     data = _settings(reading, unused={"deduplicate", "heldout_share", "weights"})
     folder = Folder(out)
     preparing.make_room(folder)
-    tokenizer, report = tokenizer_training.train_tokenizer(_text(sources), config, data)
+    with named(sources, "sources") as names:
+        tokenizer, report = tokenizer_training.train_tokenizer(_text(names), config, data)
     tokenizer.save(folder.path)
     for name in Tokenizer.FILES:
         folder.push(name)
@@ -59,11 +78,11 @@ def train_tokenizer(
 
 
 def prepare(
-    sources: Sources, out: Location, *, tokenizer: Location | None = None, **reading: Any
+    sources: Sources, out: Location, *, tokenizer: Location | Loaded | None = None, **reading: Any
 ) -> dict[str, Any]:
     """Tokenizes text into a corpus in `out`. `reading` takes the `data.*` settings but weights.
 
-    `tokenizer` is a folder, a workdir or a hub name. Without it, one is trained on the text.
+    `tokenizer` is a folder, a hub name or a `Model`. Without it, one is trained on the text.
 
     >>> summary = prepare(text_file, tmp_path / "corpus")
     >>> summary["unknown_rate"]
@@ -72,10 +91,13 @@ def prepare(
     data, folder = _settings(reading, unused={"weights"}), Folder(out)
     preparing.make_room(folder)  # now, not after a tokenizer has been trained
     given = None if tokenizer is None else load_tokenizer(tokenizer)
-    return _prepare(_text(sources), folder, given or TokenizerConfig(), data)
+    with named(sources, "sources") as names:
+        return _prepare(_text(names), folder, given or TokenizerConfig(), data)
 
 
-def load_tokenizer(location: Location) -> Tokenizer:
+def load_tokenizer(location: Location | Loaded) -> Tokenizer:
+    if isinstance(location, Loaded):
+        return location._stored.tokenizer
     name, folder = os.fspath(location), Folder(location)
     if folder.has("tokenizer/tokenizer.json"):
         return Tokenizer.load((folder / "tokenizer").pull_all(), name)
@@ -155,8 +177,7 @@ def _settings(reading: dict[str, Any], unused: set[str]) -> DataConfig:
     return update(DataConfig(), reading)
 
 
-def _text(sources: Sources) -> list[str]:
-    names = as_list(sources)
+def _text(names: list[str]) -> list[str]:
     if prepared := [name for name in names if is_corpus(name)]:
         raise UserError(f"{prepared[0]} is a corpus that is already prepared. Give text instead.")
     return names

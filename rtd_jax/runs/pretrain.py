@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,10 +29,7 @@ from rtd_jax.objectives.health import diagnose
 from rtd_jax.objectives.objective import Networks, PretrainObjective
 from rtd_jax.runs import budget
 from rtd_jax.runs.evaluate import HeldOut
-from rtd_jax.runs.prepare import (
-    Sources,
-    as_list,
-)
+from rtd_jax.runs.prepare import Loaded, Sources, named
 from rtd_jax.runs.run import Run, open_run, protect_inputs
 from rtd_jax.runs.sentences import keep_sentences
 from rtd_jax.runs.starting_point import Models, StartingPoint, load_models, starting_point
@@ -51,21 +49,24 @@ def pretrain(
     *,
     data: Sources,
     workdir: Location,
-    init: Location | None = None,
-    init_generator: Location | None = None,
+    init: Location | Loaded | None = None,
+    init_generator: Location | Loaded | None = None,
 ) -> dict[str, Any]:
     """Pre-trains in `workdir`, or resumes the run there. Gives the figures on held-out text.
 
-    `config` is a recipe's name or comes from `get_config`. `data` names text or prepared corpora.
-    `init` is a model to continue from, and `init_generator` a generator to go with it.
+    `config` is a recipe's name or comes from `get_config`. `data` names text or prepared corpora,
+    or is texts, records, a DataFrame or a Dataset. `init` is a model to continue from, and
+    `init_generator` a generator to go with it.
 
     >>> pretrain("smoke", data=text_file, workdir=tmp_path / "run")["step"]
     20
     """
-    began, recipe, sources = time.monotonic(), load_recipe(config), as_list(data)
-    _check(recipe, sources, workdir, init, init_generator)
+    began, recipe = time.monotonic(), load_recipe(config)
+    with ExitStack() as stack:
+        sources = stack.enter_context(named(data))
+        _check(recipe, sources, workdir, bool(init), bool(init_generator))
+        run = stack.enter_context(open_run(workdir, recipe))
 
-    with open_run(workdir, recipe) as run:
         # The data, and any model to continue from, in the same tokens.
         models = load_models(run.earlier, init, init_generator)
         recipe = _settled(recipe, run, sources, models)
@@ -123,8 +124,8 @@ def _check(
     recipe: PretrainConfig,
     sources: list[str],
     workdir: Location,
-    init: Location | None,
-    generator: Location | None,
+    init: bool,
+    generator: bool,
 ) -> None:
     """Finds the mistakes that can be found before any slow work."""
     objective_class(recipe).check(recipe)
@@ -193,6 +194,7 @@ def _record(
         sequence_length=length,
         electric_rate=recipe.objective.selection_rate if objective.gives_energies else None,
         trained_positions=start.notes.positions_after(length),
+        pooling=None if recipe.train.steps else start.notes.pooling,  # which training undoes
         steps=recipe.train.steps,
         embeddings=objective.networks.embeddings,
     )

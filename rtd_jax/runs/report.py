@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import PurePosixPath
 from typing import Any
 
+from rtd_jax.checkpoints.analysis import read_analysis
 from rtd_jax.checkpoints.metrics import ON_TRAINING_DATA, MetricsLine, read_metrics
 from rtd_jax.checkpoints.workdir import RunRecord, encoder_among, is_workdir, kind_of, read_record
 from rtd_jax.config.parsing import flatten
@@ -93,16 +94,27 @@ def _read_run(folder: Folder, name: str) -> RunView:
     lines = [line for line in read_metrics(folder) if isinstance(line["step"], int)]
     warnings = _warnings(lines)
     try:
-        sentences = read_sentences(folder)
+        sentences, analysis = read_sentences(folder), read_analysis(folder)
     except UserError as error:
         log.warning(problem := f"The report has no held-out text. {error}")
-        sentences, warnings = [], [*warnings, problem]
+        sentences, analysis, warnings = [], {}, [*warnings, problem]
     with reading_stored(f"{folder}/config.json"):
         facts, finished, defaults = _course(record, lines)
     starts = ("init", "init_generator") if kind_of(record.config) == "pretrain" else ("base_model",)
     start = {key: getattr(record.notes, key) for key in starts}
     settings = dict(flatten(asdict(record.config) | start | {"inputs": record.inputs}))
-    return RunView(name, facts, finished, lines, settings, defaults, warnings, sentences)
+    return RunView(
+        name,
+        facts,
+        finished,
+        lines,
+        settings,
+        defaults,
+        warnings,
+        sentences,
+        analysis,
+        record.notes.best_step,
+    )
 
 
 def _course(
@@ -120,7 +132,7 @@ def _course(
         assert isinstance(config, FinetuneConfig)
         task = record.notes.task.name  # type: ignore[union-attr]
         work, unit, planned = f"fine-tuning for {task}", "epochs", config.train.epochs
-        done = sum(line.get("split") == "heldout" for line in lines)
+        done = sum(line.get("split") == "heldout" and line["step"] > 0 for line in lines)
         defaults = asdict(default_config(task, spec_from_json(network)))
     layers = network["layers"]
     shape = f"{layers} layer{'s' * (layers != 1)} of width {network['width']}"

@@ -46,8 +46,7 @@ def open_run(location: Location, config: RunConfig) -> Iterator["Run"]:
                 checks.append(stack.enter_context(locked(folder)))
             except OSError as error:
                 raise UserError(f"Cannot write in the workdir {folder}: {error}.") from None
-            # With no checkpoint there is nothing to resume, so other settings start afresh.
-            return workdir.is_workdir(folder) and bool(Checkpoints(folder / "checkpoints").steps())
+            return has_begun(folder)
 
         earlier = None
         if hosts.on_primary(take):
@@ -55,6 +54,11 @@ def open_run(location: Location, config: RunConfig) -> Iterator["Run"]:
             earlier = workdir.read_record(folder)
             workdir.require_same_recipe(folder, earlier, as_settled(config, earlier.config))
         yield Run(folder, earlier, checks[0] if checks else lambda: None)
+
+
+def has_begun(folder: Folder) -> bool:
+    """With no checkpoint there is nothing to resume, so other settings start afresh."""
+    return workdir.is_workdir(folder) and bool(Checkpoints(folder / "checkpoints").steps())
 
 
 def protect_inputs(location: Location, sources: Iterable[str]) -> None:

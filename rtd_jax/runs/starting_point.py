@@ -1,7 +1,6 @@
 """Where pre-training starts: its corpora and, with `--init`, a model fitted to their tokens."""
 
 import logging
-import os
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +19,14 @@ from rtd_jax.models.stored import StoredModel, fingerprint
 from rtd_jax.models.vocabulary import with_tokenizer
 from rtd_jax.objectives.catalog import fresh_networks, objective_class
 from rtd_jax.objectives.objective import Networks
-from rtd_jax.runs.prepare import load_tokenizer, open_corpora, prepare_for_run, require_tokenizer
+from rtd_jax.runs.prepare import (
+    Loaded,
+    load_tokenizer,
+    open_corpora,
+    prepare_for_run,
+    require_tokenizer,
+    stored_or_name,
+)
 from rtd_jax.runs.run import Run
 from rtd_jax.storage.folder import Location
 from rtd_jax.training import hosts
@@ -49,16 +55,14 @@ class StartingPoint(NamedTuple):
     notes: Metadata
 
 
-def load_models(
-    earlier: RunRecord | None, init: Location | None, generator: Location | None
-) -> Models:
+def load_models(earlier: RunRecord | None, *given: Location | Loaded | None) -> Models:
     """A resumed run fetches nothing, unless it is given other names, which must then be checked."""
-    names = [os.fspath(name).rstrip("/") if name else None for name in (init, generator)]
+    models = [stored_or_name(each) if each else None for each in given]
     if earlier:
-        known = [x and x.rstrip("/") for x in (earlier.notes.init, earlier.notes.init_generator)]
-        if names == known:
+        known = earlier.notes.init, earlier.notes.init_generator
+        if [str(x).rstrip("/") for x in known] == [str(x).rstrip("/") for x in models]:
             return Models()
-    return Models(*(load_model(name) if name else None for name in (init, generator)))
+    return Models(*(load_model(each) if each else None for each in models))
 
 
 def starting_point(
@@ -88,6 +92,7 @@ def starting_point(
     notes = Metadata(
         trained_positions=known.trained_positions,
         hub_name=known.hub_name,
+        pooling=known.pooling,
         given_tokenizer=True,
         init=init,
         init_generator=generator,

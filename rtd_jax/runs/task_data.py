@@ -4,16 +4,17 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
 from rtd_jax.checkpoints.metadata import TaskSpec
 from rtd_jax.checkpoints.metrics import ON_TRAINING_DATA
 from rtd_jax.config.settings import FinetuneConfig
-from rtd_jax.data.pieces import Piece
 from rtd_jax.data.reading import ReadLog
 from rtd_jax.data.tokenizer import HIGH_UNKNOWN_RATE, Tokenizer
 from rtd_jax.errors import UserError, choose
+from rtd_jax.models.stored import StoredModel
 from rtd_jax.tasks.catalog import task_class
 from rtd_jax.tasks.examples import Example
 from rtd_jax.tasks.glue import GLUE, submission_name
@@ -25,15 +26,11 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class TaskData:
     task: Task
-    training: list[list[Piece]]  # the pieces, and then the same with pairs swapped, if they are
+    training: list[list[EncodedExample]]  # and then the same with pairs swapped, if they are
     validation: dict[str, list[EncodedExample]]  # by source
     test: dict[str, list[EncodedExample]]
     counts: dict[str, dict[str, int]]  # each source's `examples`, and how many were `truncated`
     trained_on: set[str]  # the validation and test sources that are mostly training examples
-
-    @property
-    def longest(self) -> int:
-        return max(len(piece.tokens) for piece in self.training[0])
 
     def remark(self, source: str) -> dict[str, Any]:
         """What a source's scores must say of themselves."""
@@ -47,14 +44,17 @@ def read_task_data(
     train: str,
     validation: Sequence[str],
     test: Sequence[str],
+    model: StoredModel | None = None,
+    earlier: TaskSpec | None = None,
 ) -> TaskData:
+    """`earlier` is the spec of the run that is being resumed."""
     data, length = config.data, config.train.sequence_length
     kind = task_class(name)
     counts: dict[str, dict[str, int]] = {}
 
-    def read(source: str, spec: TaskSpec, labelled: bool) -> tuple[list[Example], TaskSpec]:
+    def read(source: str, spec: TaskSpec, reader: Any) -> tuple[list[Example], TaskSpec]:
         reading = ReadLog()
-        examples, spec = kind.read(source, spec, data, reading, labelled=labelled)
+        examples, spec = reader(source, spec, data, reading)
         reading.report()
         if not examples:
             raise UserError(f"{source} has no examples. Give a file with at least one.")
@@ -66,37 +66,34 @@ def read_task_data(
         return cases
 
     _require_distinct_outputs(name, test)
-    blank = TaskSpec(name, length, data.window_overlap, data.max_answer_tokens)
-    blank = replace(blank, positive_label=data.positive_label)
-    examples, spec = read(train, blank, labelled=True)
+    examples, spec = read(train, kind.new_spec(name, config, model), kind.read_training)
     task = kind(spec, tokenizer).fit(examples)
+    if earlier:  # a tagger that began without word rules goes on without them
+        task = replace(task, spec=replace(task.spec, word_rules=earlier.word_rules))
     if data.swap_pairs and len(spec.text_fields) != 2:
         raise UserError("data.swap_pairs is for tasks on pairs of texts. Leave it at False.")
     _describe(task, examples[0])
     versions = [encode(train, examples)]
     if data.swap_pairs:
         versions.append(task.encode([each._replace(texts=each.texts[::-1]) for each in examples]))
-    training = [[piece for case in cases for piece in case.pieces] for cases in versions]
-    _warn_of_unknown_tokens(train, training[0], tokenizer)
-    held_out, unseen = (
-        {
-            source: encode(
-                source, _without_placeholders(task, read(source, spec, labelled)[0], labelled)
-            )
-            for source in sources
-        }
-        for sources, labelled in [(validation, True), (test, False)]
-    )
+    _warn_of_unknown_tokens(train, versions[0], tokenizer)
+
+    def held_out_cases(source: str, labelled: bool) -> list[EncodedExample]:
+        found, _ = read(source, spec, partial(kind.read, labelled=labelled))
+        return encode(source, _without_placeholders(task, found, labelled))
+
+    held_out = {source: held_out_cases(source, True) for source in validation}
+    unseen = {source: held_out_cases(source, False) for source in test}
     seen, trained_on = {example.texts for example in examples}, set()
     for source, cases in (held_out | unseen).items():
-        if 2 * (shared := sum(case.example.texts in seen for case in cases)) > len(cases):
+        if 2 * (shared := sum(task.is_among(case.example, seen) for case in cases)) > len(cases):
             split = f" Name a split, as in {train}:validation." if train.startswith("tfds:") else ""
             log.warning(
                 f"{shared:,} of the {len(cases):,} examples in {source} are training data, so its "
                 f"scores will flatter.{split}"
             )
             trained_on.add(source)
-    return TaskData(task, training, held_out, unseen, counts, trained_on)
+    return TaskData(task, versions, held_out, unseen, counts, trained_on)
 
 
 def _describe(task: Task, first: Example) -> None:
@@ -126,7 +123,7 @@ def predictions_name(task: str, source: str) -> str:
     """The file that takes the predictions for a test source."""
     if task in GLUE:
         return submission_name(task, source)
-    stem = PurePosixPath(source).name.lstrip(".").partition(".")[0]
+    stem = PurePosixPath(source).name.strip("<>").lstrip(".").partition(".")[0]
     return re.sub(r"[^\w-]+", "-", stem) + ".jsonl"
 
 
@@ -141,8 +138,8 @@ def _require_distinct_outputs(task: str, sources: Sequence[str]) -> None:
             )
 
 
-def _warn_of_unknown_tokens(source: str, pieces: list[Piece], tokenizer: Tokenizer) -> None:
-    sample = pieces[:: max(1, len(pieces) // 2000)]
+def _warn_of_unknown_tokens(source: str, cases: list[EncodedExample], tokenizer: Tokenizer) -> None:
+    sample = [piece for case in cases[:: max(1, len(cases) // 2000)] for piece in case.pieces]
     unknown = sum(int((piece.tokens == tokenizer.unk_id).sum()) for piece in sample)
     rate = unknown / sum(len(piece.tokens) for piece in sample)
     if rate > HIGH_UNKNOWN_RATE:

@@ -66,6 +66,8 @@ class Folder:
     """A local or remote folder. Names are relative to it, with forward slashes."""
 
     def __init__(self, location: Location) -> None:
+        if not isinstance(location, str | os.PathLike):
+            raise UserError(f"A folder must be given by its path, not as {location!r:.60}.")
         if not os.fspath(location):  # as from a shell variable that is not set
             raise UserError("The name of a folder is empty. For the current one, give a dot.")
         self.location = os.fspath(location).rstrip("/") or os.fspath(location)

@@ -1,6 +1,6 @@
 """Deals a task's pieces into batches that all have one shape and little padding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -15,45 +15,69 @@ _ROW_ALIGNMENT = 8
 class TaskBatches:
     """The batch of each step, as a pure function of the seed and the step.
 
-    Sorted by length, the pieces are cut into `batch_size` strata, and every batch takes one piece
-    at random from each. So a batch is a fair sample, and room for the longest piece of each
+    Sorted by length, the examples are cut into `batch_size` strata, and every batch takes one at
+    random from each. So a batch is a fair sample, and room for the longest pieces of each
     stratum, packed into rows once, holds any batch of the run.
 
-    `versions` holds lists of the same pieces, equally long in each, which take turns by epoch.
+    `lengths`, [examples, pieces], has 0 where an example has fewer pieces. `draw` gives an
+    example's pieces for a seed, an epoch and its index.
     """
 
     def __init__(
-        self, versions: Sequence[Sequence[Piece]], batch_size: int, max_length: int
+        self,
+        lengths: np.ndarray,
+        draw: Callable[[int, int, int], Sequence[Piece]],
+        batch_size: int,
+        max_length: int,
     ) -> None:
-        self._versions = versions
-        self._lengths = np.array([len(piece.tokens) for piece in versions[0]], np.int64)
-        self.steps_per_epoch = -(-len(self._lengths) // batch_size)
-        slots = np.sort(self._lengths)[::-1][:: self.steps_per_epoch].tolist()
-        self.row_length = _best_row_length(slots, max_length)
-        self._strata_of_rows = pack(slots, self.row_length)
-        self.rows = len(self._strata_of_rows)
+        self._lengths, self._draw = lengths, draw
+        self.steps_per_epoch = -(-len(lengths) // batch_size)
+        self.tokens_per_step = int(lengths.sum()) / self.steps_per_epoch
+        self.longest = int(lengths.max())
         self._deal = lru_cache(maxsize=1)(self._deal_epoch)
+        hands = self._deal(0, 0)
+        room = np.where(hands[..., None] >= 0, lengths[hands], 0).max(1)
+        places, slots = np.argwhere(room).tolist(), room[room > 0].tolist()
+        self.row_length = _best_row_length(slots, max_length)
+        self._places_of_rows = [[places[n] for n in row] for row in pack(slots, self.row_length)]
+        self.rows = len(self._places_of_rows)
+        self.most_pieces = max(map(len, self._places_of_rows))
+
+    @classmethod
+    def of_pieces(
+        cls, versions: Sequence[Sequence[Piece]], batch_size: int, max_length: int
+    ) -> "TaskBatches":
+        """`versions` holds lists of the same pieces, equally long in each, which take turns."""
+        lengths = np.array([[len(piece.tokens)] for piece in versions[0]], np.int64)
+
+        def draw(seed: int, epoch: int, index: int) -> list[Piece]:
+            return [versions[(epoch + index) % len(versions)][index]]
+
+        return cls(lengths, draw, batch_size, max_length)
 
     def batch(self, seed: int, step: int, rows: int) -> Batch:
         """Rows beyond `self.rows` are empty, so the others do not depend on the device count."""
         epoch, turn = divmod(step, self.steps_per_epoch)
-        hand = self._deal(seed, epoch)[:, turn]
-        indices = [hand[strata][hand[strata] >= 0] for strata in self._strata_of_rows]
-        versions = self._versions
-        pieces = [[versions[(epoch + i) % len(versions)][i] for i in row] for row in indices]
+        hand = [
+            self._draw(seed, epoch, n) if n >= 0 else () for n in self._deal(seed, epoch)[:, turn]
+        ]
+        pieces = [
+            [hand[stratum][n] for stratum, n in row if n < len(hand[stratum])]
+            for row in self._places_of_rows
+        ]
         return lay_out(pieces, (rows, self.row_length))
 
     def _deal_epoch(self, seed: int, epoch: int) -> np.ndarray:
-        """[strata, steps]: a piece's index, or -1 where the last stratum has run out."""
-        random = np.random.default_rng([seed, epoch])
-        order = np.lexsort([random.random(len(self._lengths)), -self._lengths])
+        """[strata, steps]: an example's index, or -1 where the last stratum has run out."""
+        random, lengths = np.random.default_rng([seed, epoch]), self._lengths
+        order = np.lexsort([random.random(len(lengths)), *-lengths.T, -lengths.max(1)])
         order = np.pad(order, (0, -len(order) % self.steps_per_epoch), constant_values=-1)
         return random.permuted(order.reshape(-1, self.steps_per_epoch), axis=1)
 
 
 def _best_row_length(slots: list[int], max_length: int) -> int:
     """The length that leaves least padding. Rows stay short, as attention grows with the square."""
-    shortest = -(-slots[0] // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+    shortest = -(-max(slots) // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
     longest = max(shortest * 5 // 4, _SHORTEST_ROW)
     lengths = [min(length, max_length) for length in range(shortest, longest + 1, _ROW_ALIGNMENT)]
     return min(lengths, key=lambda length: length * len(pack(slots, length)))

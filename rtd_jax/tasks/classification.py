@@ -22,6 +22,7 @@ from rtd_jax.tasks.examples import (
 )
 from rtd_jax.tasks.glue import GLUE
 from rtd_jax.tasks.metrics import classification_scores
+from rtd_jax.tasks.review import Review
 from rtd_jax.tasks.tables import read_rows
 from rtd_jax.tasks.task import EncodedExample, Outputs, Prediction, Task
 from rtd_jax.tasks.whole_texts import whole_pieces
@@ -88,6 +89,15 @@ class Classification(Task):
         predicted = [self.labels.index(each["label"]) for each in predictions]
         positive = self.class_of(self.spec.positive_label or self.labels[-1])
         return classification_scores(truth, predicted, len(self.labels), positive or 0)
+
+    def review(self, case: EncodedExample, prediction: Prediction) -> Review:
+        true, said = self.spelled(case.example.target), prediction["label"]
+        doubt = 1 - prediction["probabilities"][true]
+        return Review(true, said, doubt * (true != said), [(true, said)])
+
+    @property
+    def best_by(self) -> str:
+        return {"cola": "matthews", "mrpc": "f1", "qqp": "f1"}.get(self.spec.name, "accuracy")
 
     @property
     def has_positive_label(self) -> bool:

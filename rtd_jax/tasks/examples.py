@@ -24,6 +24,7 @@ class Example(NamedTuple):
     texts: tuple[str, ...]  # a text, a pair, a question and its context, or a sentence's words
     target: Any = None  # a label, a number, a tag for each word, or `Answers`; None if unknown
     id: str | None = None
+    raw: str | None = None  # the text that a tagger's words were cut from, as it was given
 
 
 class Answers(NamedTuple):

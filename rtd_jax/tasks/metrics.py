@@ -3,7 +3,7 @@
 import re
 import string
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -105,6 +105,25 @@ def answer_scores(answers: Sequence[str], predicted: str) -> tuple[float, float]
         (Counter(true) & Counter(said)).total() / (len(true) + len(said)) for true in truths
     ]
     return float(said in truths), 2 * max(overlaps)
+
+
+def ranking_scores(queries: Sequence[Sequence[tuple[float, float]]]) -> dict[str, float]:
+    """Each query has the rank, from 1, and the gain of each of its relevant documents."""
+
+    def dcg(found: Iterable[tuple[float, float]]) -> float:
+        return sum(gain / np.log2(1 + rank) for rank, gain in found if rank <= 10)
+
+    def scores(found: Sequence[tuple[float, float]]) -> dict[str, float]:
+        ranks, gains = np.array(found).T
+        return {
+            "ndcg_at_10": dcg(found) / dcg(enumerate(sorted(gains, reverse=True), 1)),
+            "recall_at_1": np.mean(ranks <= 1),
+            "recall_at_10": np.mean(ranks <= 10),
+            "mrr_at_10": (ranks.min() <= 10) / ranks.min(),
+        }
+
+    each = list(map(scores, queries))
+    return {name: float(np.mean([query[name] for query in each])) for name in each[0]}
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:

@@ -3,22 +3,26 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from rtd_jax.data.batch import Batch, Params
 from rtd_jax.models.network import Network
 from rtd_jax.models.stored import TrainedNetwork
 from rtd_jax.objectives.losses import masked_sum, mean
-from rtd_jax.tasks.task import Task
 from rtd_jax.training.objective import LossOutput, Sums
+
+if TYPE_CHECKING:  # a task makes its objective
+    from rtd_jax.tasks.task import Task
 
 
 @dataclass(frozen=True)
 class TaskObjective:
-    task: type[Task]
+    task: "type[Task]"
     model: Network
 
     @property
@@ -52,7 +56,7 @@ class TaskObjective:
             for name, part in params.items()
         }
 
-    def starting_weights(self, source: TrainedNetwork) -> Params:
+    def starting_weights(self, source: TrainedNetwork, bias: np.ndarray | None = None) -> Params:
         """The body, and as much of the head as transformers would keep. The rest starts afresh."""
         old, new, params = source.spec, self.model.spec, source.params
         body = {name: params[name] for name in ("embeddings", "encoder")}
@@ -62,14 +66,15 @@ class TaskObjective:
         if not (
             alike and self.task.keeps_output_layer and sorted(old.labels) == sorted(new.labels)
         ):
-            return body | {"head": old.reusable_head(params, new.head)}
+            output = {} if bias is None else {"output": {"bias": bias}}
+            return body | {"head": old.reusable_head(params, new.head) | output}
         columns = [old.labels.index(label) for label in new.labels] or slice(None)
         output = {name: part[..., columns] for name, part in params["head"]["output"].items()}
         return body | {"head": params["head"] | {"output": output}}
 
 
 @partial(jax.jit, static_argnums=0)
-def loss_sums(task: type[Task], outputs: Array, batch: Batch) -> Sums:
+def loss_sums(task: "type[Task]", outputs: Array, batch: Batch) -> Sums:
     """The summed loss of some rows, and the number of targets in them."""
     counted = task.counted(batch)
     total = masked_sum(task.losses(outputs, batch), counted)

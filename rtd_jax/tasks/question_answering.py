@@ -23,6 +23,7 @@ from rtd_jax.errors import UserError
 from rtd_jax.nn.attention.mask import same_piece
 from rtd_jax.tasks.examples import Example
 from rtd_jax.tasks.metrics import answer_scores
+from rtd_jax.tasks.review import Review
 from rtd_jax.tasks.squad import read_questions
 from rtd_jax.tasks.task import EncodedExample, Outputs, Prediction, Task
 
@@ -49,7 +50,10 @@ class QuestionAnswering(Task):
 
     head = "question_answering"
     summary = "model for extractive question answering"
-    defaults: ClassVar = {"train.epochs": 2, "train.sequence_length": 384}
+    defaults: ClassVar = {"train.sequence_length": 384}
+    main_score = "f1"
+    least_epochs = 2
+    tuple_fields: ClassVar = [("question", "context", "answers")]
     pair_name = "a question and its context"
 
     @classmethod
@@ -104,6 +108,15 @@ class QuestionAnswering(Task):
         ]
         exact_match, f1 = np.mean(scores, axis=0).tolist()
         return {"exact_match": exact_match, "f1": f1}
+
+    def review(self, case: EncodedExample, prediction: Prediction) -> Review:
+        answers, said = case.example.target.texts, prediction["answer"]
+        return Review(" / ".join(dict.fromkeys(answers)), said, 1 - answer_scores(answers, said)[1])
+
+    @property
+    def calibration(self) -> dict[str, float]:
+        threshold = self.spec.no_answer_threshold
+        return {} if threshold is None else {"no_answer_threshold": threshold}
 
     def calibrate(self, cases: Sequence[EncodedExample], outputs: Sequence[Outputs]) -> Self:
         """Sets the no-answer threshold to the one that gives these cases the best F1."""

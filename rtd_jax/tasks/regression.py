@@ -13,12 +13,12 @@ from rtd_jax.data.batch import Batch, Params
 from rtd_jax.data.reading.log import ReadLog
 from rtd_jax.data.reading.numbers import parse_numbers
 from rtd_jax.errors import UserError
-from rtd_jax.nn.attention.mask import piece_positions
 from rtd_jax.tasks.examples import Example
 from rtd_jax.tasks.metrics import regression_scores
+from rtd_jax.tasks.review import Review
 from rtd_jax.tasks.tables import read_rows
 from rtd_jax.tasks.task import EncodedExample, Outputs, Prediction, Task
-from rtd_jax.tasks.whole_texts import whole_pieces
+from rtd_jax.tasks.whole_texts import opens_piece, whole_pieces
 
 
 class Regression(Task):
@@ -27,6 +27,7 @@ class Regression(Task):
     head = "sequence_classification"
     problem_type = "regression"
     summary = "regression model, whose one logit is the predicted value"
+    main_score = "spearman"
     keeps_output_layer = False  # which is in the units of its old targets
 
     @classmethod
@@ -61,7 +62,7 @@ class Regression(Task):
     @staticmethod
     def counted(batch: Batch) -> Array:
         """Each piece's first token. `IGNORED` could be a true target here."""
-        return (piece_positions(batch.segments) == 0) & (batch.segments > 0)
+        return opens_piece(batch)
 
     @staticmethod
     def losses(logits: Array, batch: Batch) -> Array:
@@ -79,6 +80,10 @@ class Regression(Task):
     ) -> dict[str, float]:
         truth = [case.example.target for case in cases]
         return regression_scores(truth, [each["value"] for each in predictions])
+
+    def review(self, case: EncodedExample, prediction: Prediction) -> Review:
+        true, said = case.example.target, prediction["value"]
+        return Review(f"{true:g}", f"{said:.4g}", abs(true - said))
 
     def is_placeholder(self, target: Any) -> bool:
         return target == -1

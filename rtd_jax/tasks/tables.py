@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -26,7 +26,7 @@ _PAIR_NAMES = (
     ("question1", "question2"),
     ("question", "sentence"),
 )
-_LABEL_NAMES = ("labels", "class", "category", "sentiment", "target", "score", "rating", "value")
+LABEL_NAMES = ("labels", "class", "category", "sentiment", "target", "score", "rating", "value")
 _TEXT_HEADER = re.compile(r'(^|\t)[ "]*(sentence|text)[ "]*(\t|$)', re.IGNORECASE)
 
 
@@ -36,27 +36,43 @@ def read_rows(
     """A target is its cell as it stands, with "" for an empty one, or None if all are empty."""
     table = _open(source, spec, config, log)
     label = _label_column(table, spec, config, labelled=labelled)
-    texts = _text_columns(table, spec, config, label)
-    if label in texts:
-        raise UserError(
-            f"{table.origin}: the column {label!r} cannot be both the text and the label. "
-            "Name them with --set data.text_field=NAME and --set data.label_field=NAME."
-        )
-    if not (label or config.text_field or spec.text_fields or spec.name in GLUE):
-        table.require_header(log)
-    id_column = table.find_any(ID_NAMES)
-    examples = [
-        Example(
-            origin,
-            tuple(_text(fields[column], column, origin, log) for column in texts),
-            None if label is None else "" if fields[label] is None else fields[label],
-            None if id_column is None or is_missing(fields[id_column]) else str(fields[id_column]),
-        )
-        for origin, fields in table
-    ]
+
+    def target(origin: Origin, fields: dict[str, Any]) -> Any:
+        return None if label is None else "" if fields[label] is None else fields[label]
+
+    examples, texts = text_examples(table, spec, config, log, [label] if label else [], target)
     if not labelled and all(is_missing(example.target) for example in examples):
         examples = [example._replace(target=None) for example in examples]
     return examples, replace(spec, text_fields=texts, label_field=label)
+
+
+def text_examples(
+    table: Table,
+    spec: TaskSpec,
+    config: TaskConfig,
+    log: ReadLog,
+    labels: Sequence[str],
+    target: Callable[[Origin, dict[str, Any]], Any],
+) -> tuple[list[Example], tuple[str, ...]]:
+    """An example for each record, and the columns besides `labels` that its texts came from."""
+    texts = _text_columns(table, spec, config, labels)
+    if both := [label for label in labels if label in texts]:
+        raise UserError(
+            f"{table.origin}: the column {both[0]!r} cannot be both the text and the label. "
+            "Name them with --set data.text_field=NAME and --set data.label_field=NAME."
+        )
+    if not (labels or config.text_field or spec.text_fields or spec.name in GLUE):
+        table.require_header(log)
+    id_column = table.find_any(ID_NAMES)
+    return [
+        Example(
+            origin,
+            tuple(_text(fields[column], column, origin, log) for column in texts),
+            target(origin, fields),
+            None if id_column is None or is_missing(fields[id_column]) else str(fields[id_column]),
+        )
+        for origin, fields in table
+    ], texts
 
 
 def only_column(table: Table, names: Sequence[str], setting: str, besides: Sequence[Any]) -> str:
@@ -109,20 +125,20 @@ def _label_column(
     if not labelled:
         return None
     # A column is not taken for the label merely because it is left over: it may be anything.
-    if not any(map(table.find, _LABEL_NAMES)) or table.find("label"):
+    if not any(map(table.find, LABEL_NAMES)) or table.find("label"):
         return table.require("label", "data.label_field")
-    return only_column(table, _LABEL_NAMES, "label", [])
+    return only_column(table, LABEL_NAMES, "label", [])
 
 
 def _text_columns(
-    table: Table, spec: TaskSpec, config: TaskConfig, label: str | None
+    table: Table, spec: TaskSpec, config: TaskConfig, labels: Sequence[str | None]
 ) -> tuple[str, ...]:
     pairs = [names for names in _PAIR_NAMES if all(map(table.find, names))]
     glue = GLUE.get(spec.name)
     names: tuple[str, ...]
     if config.text_field or config.pair_field:
         pair = [config.pair_field] if config.pair_field else spec.text_fields[1:]
-        besides = [label, *map(table.find, pair)]
+        besides = [*labels, *map(table.find, pair)]
         names = (config.text_field or only_column(table, TEXT_NAMES, "text", besides), *pair)
     elif known := glue.texts if glue else spec.text_fields:
         # Copies of GLUE, and inputs for prediction, may have other usual names.
@@ -131,7 +147,7 @@ def _text_columns(
     elif pairs:
         names = pairs[0]
     else:
-        column = only_column(table, TEXT_NAMES, "text", [label])
+        column = only_column(table, TEXT_NAMES, "text", labels)
         # `sentence2` alone is half of a pair, whose other half must then be asked for.
         halves = [pair for pair in _PAIR_NAMES if pair[0][-1] == "1" and fold(column) in pair]
         names = halves[0] if halves else (column,)

@@ -55,9 +55,11 @@ def read_tag_table(
     if not ids and (plain := table.find("id")):  # it may also number the words
         ids = [plain] * any(a == b for a, b in pairwise(table.sample(plain)))
 
-    if any(len(_items(cell)) > 1 or isinstance(cell, list) for cell in table.sample(tags or words)):
+    if any(
+        len(list_items(cell)) > 1 or isinstance(cell, list) for cell in table.sample(tags or words)
+    ):
         rows = [
-            (origin, _items(fields[words]), _items(fields[tags]) if tags else None)
+            (origin, list_items(fields[words]), list_items(fields[tags]) if tags else None)
             for origin, fields in table
         ]
         for origin, texts, cells in rows:
@@ -100,7 +102,7 @@ def _sentences(table: Table, ids: list[str]) -> list[list[Record]]:
     return sentences
 
 
-def _items(cell: Any) -> list[Any]:
+def list_items(cell: Any) -> list[Any]:
     """A list, or what a sheet makes of one: its items in brackets, or with spaces between."""
     if isinstance(cell, list):
         return cell

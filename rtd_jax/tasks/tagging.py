@@ -1,22 +1,26 @@
 """The task of giving each word a tag: named entities, chunks or parts of speech."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cache, cached_property
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from rtd_jax.checkpoints.metadata import TaskSpec
+from rtd_jax.checkpoints.metadata import TaskSpec, WordRules
 from rtd_jax.config.settings import TaskConfig
 from rtd_jax.data.pieces import IGNORED, Piece
 from rtd_jax.data.reading import Origin, ReadLog
+from rtd_jax.data.reading.decoding import nfc, places_in
 from rtd_jax.data.reading.readers import read_table
 from rtd_jax.errors import UserError
+from rtd_jax.tasks import raw_words
 from rtd_jax.tasks.conll import read_conll
 from rtd_jax.tasks.examples import Example, distinct_labels, label_key, unknown_label
-from rtd_jax.tasks.metrics import split_tag, tagging_scores
+from rtd_jax.tasks.metrics import entities, split_tag, tagging_scores
+from rtd_jax.tasks.review import Review
 from rtd_jax.tasks.tables import read_rows
 from rtd_jax.tasks.tag_tables import WORD_NAMES, is_table, read_tag_table
 from rtd_jax.tasks.task import EncodedExample, Outputs, Prediction, Task
@@ -24,11 +28,33 @@ from rtd_jax.tasks.task import EncodedExample, Outputs, Prediction, Task
 logger = logging.getLogger(__name__)
 
 
+class _Reading(NamedTuple):
+    """A text, cut into words in one way."""
+
+    ids: np.ndarray  # of all its tokens
+    words: list[int]  # the first token of each word
+    units: list[int]  # and of each unit
+    spans: list[raw_words.Span]  # each unit's characters
+
+
+class _Places(NamedTuple):
+    """Where the words' and the units' tags stand, in the outputs of all pieces end to end."""
+
+    words: np.ndarray
+    units: np.ndarray
+    spans: list[raw_words.Span]
+
+
 class Tagging(Task):
-    """A word's tag stands at its first token, in the window where it has most context."""
+    """A word's tag stands at its first token, in the window where it has most context.
+
+    Entities are found among units, which `raw_words` describes. So the later units of a word are
+    tagged too, as lying inside its entity.
+    """
 
     head = "token_classification"
     summary = "tagger"
+    tuple_fields: ClassVar = [("tokens", "tags")]
 
     @classmethod
     def read(
@@ -58,45 +84,66 @@ class Tagging(Task):
                 "The tags are numbers, so only accuracy is scored. For entity F1, give their "
                 "names, as in B-PER, I-PER and O."
             )
-        return replace(self, labels=labels)
+        rules = raw_words.word_rules(word for example in examples for word in example.texts)
+        return replace(self, labels=labels, spec=replace(self.spec, word_rules=rules))
 
     def encode(self, examples: Sequence[Example]) -> list[EncodedExample]:
         self._check_tags(examples)
-        # Within a text, a word follows a space, which byte-level tokenizers make part of it.
-        spelled = [[" " * (i > 0) + word for i, word in enumerate(e.texts)] for e in examples]
-        distinct = list({word for words in spelled for word in words})
-        unknown = self.tokenizer.unk_id
-        stand_in = np.array([self.tokenizer.vocabulary.mask_id if unknown is None else unknown])
-        ids = {
-            word: tokens if len(tokens) else stand_in  # a tokenizer may drop a word altogether
-            for word, tokens in zip(distinct, self.tokenizer.encode(distinct), strict=True)
-        }
-        room = self.room(1)
-        return [
-            self._case(example, [ids[word] for word in words], room)
-            for example, words in zip(examples, spelled, strict=True)
-        ]
+        return [self._case(example) for example in examples]
 
     def decode(self, case: EncodedExample, outputs: Outputs) -> Prediction:
-        logits = np.concatenate([out[at] for out, at in zip(outputs, case.places, strict=True)])
+        logits, (words, units, spans) = np.concatenate(outputs), case.places
         tags = [self.labels[index] for index in logits.argmax(-1)]
-        return {"words": list(case.example.texts), "tags": tags}
+        result = {"words": list(case.example.texts), "tags": [tags[at] for at in words]}
+        if not self._marks_entities:
+            return result
+        sure = 1 / np.exp(logits[units] - logits[units].max(-1, keepdims=True)).sum(-1)
+        text = case.example.raw or " ".join(case.example.texts)
+        found = raw_words.find_entities(text, spans, [tags[at] for at in units], sure.tolist())
+        return result | {"entities": found}
 
     def score(
         self, cases: Sequence[EncodedExample], predictions: Sequence[Prediction]
     ) -> dict[str, float]:
-        truth = [[self._spelled(tag) for _, tag in case.example.target] for case in cases]
+        truth = [[self.spelled(tag) for _, tag in case.example.target] for case in cases]
         scores = tagging_scores(truth, [each["tags"] for each in predictions])
-        marks_entities = all(split_tag(label)[0] for label in self.labels)
-        return scores if marks_entities else {"accuracy": scores["accuracy"]}
+        return scores if self._marks_entities else {"accuracy": scores["accuracy"]}
+
+    def review(self, case: EncodedExample, prediction: Prediction) -> Review:
+        """Of entities, which match by their words and may differ in type. Or else of words."""
+        words, truth = case.example.texts, [self.spelled(tag) for _, tag in case.example.target]
+
+        def marked(tags: Sequence[str]) -> dict[tuple[int, int], str]:
+            if not self._marks_entities:
+                return {(n, n): tag for n, tag in enumerate(tags)}
+            return {(first, last): kind or "entity" for kind, first, last in entities(tags)}
+
+        true, said = marked(truth), marked(prediction["tags"])
+        spans = sorted(true.keys() | said.keys())
+        wrong = [span for span in spans if true.get(span) != said.get(span)]
+        expected, predicted = (
+            ", ".join(f"{' '.join(words[a : b + 1])} ({x[a, b]})" for a, b in wrong if (a, b) in x)
+            for x in (true, said)
+        )
+        return Review(expected, predicted, len(wrong), [(true.get(x), said.get(x)) for x in spans])
+
+    @property
+    def best_by(self) -> str:
+        return "f1" if self._marks_entities else "accuracy"
 
     def read_inputs(self, source: str, config: TaskConfig, log: ReadLog) -> list[Example]:
         if any(map(read_table(source, config, ReadLog()).find, WORD_NAMES)):
             return read_tag_table(source, config, log, labelled=False)
-        rows, _ = read_rows(
-            source, replace(self.spec, label_field=None), config, log, labelled=False
-        )
-        return [row._replace(texts=self.split(row.texts[0])) for row in rows]
+        spec = replace(self.spec, label_field=None)
+        rows, spec = read_rows(source, spec, config, log, labelled=False)
+        given = read_table(source, config, ReadLog()).raw_records()  # which offsets point into
+        return [
+            self.raw_example(row.origin, str(fields[spec.text_fields[0]]))._replace(id=row.id)
+            for row, (_, fields) in zip(rows, given, strict=True)
+        ]
+
+    def raw_example(self, origin: Origin, text: str, *, is_line: bool = False) -> Example:
+        return Example(origin, tuple(text.split()), raw=text)
 
     def spell(self, example: Example) -> str:
         pairs = zip(example.texts, example.target, strict=True)
@@ -106,32 +153,110 @@ class Tagging(Task):
         """CoNLL-U has `_` for a tag that is not given."""
         return all(tag in ("-1", "_") and self.class_of(tag) is None for _, tag in target or ())
 
-    def split(self, text: str, *, is_line: bool = False) -> tuple[str, ...]:
-        return tuple(text.split())
-
     @property
     def text_counts(self) -> range:
         """An input's texts are its words."""
         return range(2**31)
 
-    def _case(self, example: Example, words: list[np.ndarray], room: int) -> EncodedExample:
-        ids = np.concatenate([np.zeros(0, np.int32), *words])
-        starts = np.cumsum([0, *map(len, words)])[:-1]
-        windows = self.windows(len(ids), room)
+    @cached_property
+    def _marks_entities(self) -> bool:
+        return all(split_tag(label)[0] for label in self.labels)
+
+    def _case(self, example: Example) -> EncodedExample:
+        starts = np.cumsum([0, *(len(word) + 1 for word in example.texts)]).tolist()
+        given = self._read(zip(starts, example.texts, strict=False))
+        targets = None if example.target is None else self._targets(example, given)
+        pieces, places = self._pieces(given.ids, targets)
+        if not (example.raw and self._marks_entities):
+            units = given.units if self.spec.word_rules else given.words
+            spans = given.spans
+            if not self.spec.word_rules:  # such a model knows only the first tokens of words
+                spans = [(start, stop - 1) for start, stop in pairwise(starts)]
+            return EncodedExample(
+                example, pieces, _Places(places[given.words], places[units], spans)
+            )
+
+        cuts = raw_words.words(example.raw, self.spec.word_rules or WordRules())
+        raw, raw_places = self._read((a, example.raw[a:b]) for a, b in cuts), places
+        if not np.array_equal(raw.ids, given.ids):  # so the network reads it a second time
+            more, raw_places = self._pieces(raw.ids, None)
+            raw_places, pieces = raw_places + sum(len(x.tokens) for x in pieces), pieces + more
+        found = _Places(places[given.words], raw_places[raw.units], raw.spans)
+        return EncodedExample(example, pieces, found)
+
+    def _read(self, words: Iterable[tuple[int, str]]) -> _Reading:
+        """From each word and its place in the text."""
+        ids, firsts, units, spans, count = [np.zeros(0, np.int32)], [], [], [], 0
+        for start, word in words:
+            # Within a text, a word follows a space, which byte-level tokenizers make part of it.
+            tokens, own = self._word(" " * bool(firsts), word)
+            ids.append(tokens)
+            firsts.append(count)
+            units += [count + token for token in own]
+            spans += [(start + a, start + b) for a, b in own.values()]
+            count += len(tokens)
+        return _Reading(np.concatenate(ids), firsts, units, spans)
+
+    @cached_property
+    def _word(self) -> Callable[[str, str], tuple[np.ndarray, dict[int, raw_words.Span]]]:
+        """A word's tokens, and its units by their first token. Those that share one are joined."""
+        unknown = self.tokenizer.unk_id
+        stand_in = np.array([self.tokenizer.vocabulary.mask_id if unknown is None else unknown])
+
+        @cache
+        def word(space: str, text: str) -> tuple[np.ndarray, dict[int, raw_words.Span]]:
+            [(ids, offsets)] = self.tokenizer.encode_with_offsets([space + nfc(text)])
+            ends, units = places_in(space + text)[offsets[:, 1]] - len(space), {}
+            for number, (start, stop) in enumerate(raw_words.units(text) or [(0, len(text))]):
+                token = min(int((ends <= start).sum()), len(ids) - 1) if number and len(ids) else 0
+                units[token] = units.get(token, (start, stop))[0], stop
+            return ids if len(ids) else stand_in, units  # a tokenizer may drop a word altogether
+
+        return word
+
+    def _targets(self, example: Example, reading: _Reading) -> np.ndarray:
+        def classes(tags: Iterable[str]) -> np.ndarray:
+            found = map(self.class_of, tags)
+            return np.array([IGNORED if index is None else index for index in found], np.int32)
+
+        targets, tags = np.full(len(reading.ids), IGNORED, np.int32), [x for _, x in example.target]
+        if self.spec.word_rules and self._marks_entities:
+            owners = np.searchsorted(reading.words, reading.units, side="right") - 1
+            targets[reading.units] = classes(self._inside.get(label_key(x), "") for x in tags)[
+                owners
+            ]
+        targets[reading.words] = classes(tags)
+        return targets
+
+    @cached_property
+    def _inside(self) -> dict[str, str]:
+        """For each tag, that of a later unit of its word: `I-PER` for `B-PER`, and `O` for `O`."""
+        parts = {label: split_tag(label) for label in self.labels}
+        named = {part: label for label, part in parts.items()}
+        return {
+            label_key(label): label if place == "O" else named.get(("I", kind), "")
+            for label, (place, kind) in parts.items()
+        }
+
+    def _pieces(self, ids: np.ndarray, wanted: np.ndarray | None) -> tuple[list[Piece], np.ndarray]:
+        """The windows, and where each token stands in their outputs end to end."""
+        windows = self.windows(len(ids), self._room)
         borders = [(after.start + before.stop) // 2 for before, after in pairwise(windows)]
-        owners = np.searchsorted(borders, starts, side="right")
-        classes = [self.class_of(tag) for _, tag in example.target or ()]
-        wanted = np.array([IGNORED if index is None else index for index in classes], np.int32)
-        pieces, places = [], []
-        for number, window in enumerate(windows):
+        pieces, places, done = [], [], 0
+        for window, (low, high) in zip(windows, pairwise([0, *borders, len(ids)]), strict=True):
             tokens, types = self.tokenizer.add_special_tokens(ids[window.start : window.stop])
-            places.append(starts[owners == number] - window.start + 1)  # after the class token
-            targets = None
-            if example.target is not None:
+            own, targets = np.arange(low, high) - window.start + 1, None  # after the class token
+            if wanted is not None:
                 targets = np.full(len(tokens), IGNORED, np.int32)
-                targets[places[-1]] = wanted[owners == number]
+                targets[own] = wanted[low:high]
             pieces.append(Piece(tokens, types, targets))
-        return EncodedExample(example, pieces, places)
+            places.append(done + own)
+            done += len(tokens)
+        return pieces, np.concatenate(places)
+
+    @cached_property
+    def _room(self) -> int:
+        return self.room(1)
 
     def _check_tags(self, examples: Sequence[Example]) -> None:
         """A new place in a known kind of entity is let through: CoNLL-2000's test set has one."""
@@ -151,7 +276,3 @@ class Tagging(Task):
                 "It cannot be predicted, and counts as a miss.",
                 *(origin, tag),
             )
-
-    def _spelled(self, tag: str) -> str:
-        index = self.class_of(tag)
-        return tag if index is None else self.labels[index]

@@ -12,15 +12,21 @@ import numpy as np
 from jax import Array
 
 from rtd_jax.checkpoints.metadata import TaskSpec
-from rtd_jax.config.settings import TaskConfig
+from rtd_jax.config.settings import FinetuneConfig, TaskConfig
 from rtd_jax.data.batch import Batch, Params
 from rtd_jax.data.pieces import IGNORED, Piece
 from rtd_jax.data.reading import ReadLog
 from rtd_jax.data.reading.decoding import nfc
+from rtd_jax.data.reading.log import Origin
 from rtd_jax.data.tokenizer import Tokenizer
+from rtd_jax.models.network import Network
 from rtd_jax.models.spec import Head
+from rtd_jax.models.stored import StoredModel
 from rtd_jax.objectives.losses import cross_entropy
+from rtd_jax.tasks.batches import TaskBatches
 from rtd_jax.tasks.examples import Example, label_key
+from rtd_jax.tasks.objective import TaskObjective
+from rtd_jax.tasks.review import Review
 
 logger = logging.getLogger(__name__)
 
@@ -42,10 +48,19 @@ class Task(ABC):
     head: ClassVar[Head]  # which the model's family builds, with a logit for each label
     problem_type: ClassVar[str | None] = None  # as transformers knows it
     summary: ClassVar[str]  # what such a model is, for its card
+    main_score: ClassVar[str] = "accuracy"
     defaults: ClassVar[dict[str, Any]] = {}  # settings in which it differs from other tasks
     whole_batch: ClassVar[bool] = False  # whether `losses` compares the rows of the global batch
     keeps_output_layer: ClassVar[bool] = True  # of a model that has one for the same labels
     pair_name: ClassVar[str] = "a pair of texts"
+    # What the items of a record are, if it is a tuple of so many.
+    tuple_fields: ClassVar = [("text", "label"), ("sentence1", "sentence2", "label")]
+    scores_before_training: ClassVar[bool] = False  # as it can, if it has no fresh head
+
+    # How long and how fast a run trains, unless it is told. See `catalog.sized`.
+    least_epochs: ClassVar[int] = 3
+    ample_epochs: ClassVar[int] = 20
+    rate_factor: ClassVar[float] = 1.0
 
     spec: TaskSpec
     tokenizer: Tokenizer
@@ -61,6 +76,24 @@ class Task(ABC):
         Unless `labelled`, the source may lack targets.
         """
 
+    @classmethod
+    def read_training(
+        cls, source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog
+    ) -> tuple[list[Example], TaskSpec]:
+        return cls.read(source, spec, config, log, labelled=True)
+
+    @classmethod
+    def defaults_for(cls, model: StoredModel) -> dict[str, Any]:
+        """Settings that suit this model, beyond its size."""
+        return {}
+
+    @classmethod
+    def new_spec(cls, name: str, config: FinetuneConfig, model: StoredModel | None) -> TaskSpec:
+        """What the settings say, before any file is read."""
+        data, length = config.data, config.train.sequence_length
+        spec = TaskSpec(name, length, data.window_overlap, data.max_answer_tokens)
+        return replace(spec, positive_label=data.positive_label)
+
     @abstractmethod
     def fit(self, examples: Sequence[Example]) -> Self:
         """This task with what its training examples settle, such as the labels."""
@@ -68,6 +101,20 @@ class Task(ABC):
     @abstractmethod
     def encode(self, examples: Sequence[Example]) -> list[EncodedExample]:
         """The pieces of an example that has a target carry targets."""
+
+    def batches(
+        self, versions: Sequence[Sequence[EncodedExample]], batch_size: int, max_length: int
+    ) -> TaskBatches:
+        """`versions` holds the training examples, and then the same with pairs swapped."""
+        pieces = [[piece for case in cases for piece in case.pieces] for cases in versions]
+        return TaskBatches.of_pieces(pieces, batch_size, max_length)
+
+    def objective(self, model: Network, batches: TaskBatches) -> TaskObjective:
+        return TaskObjective(type(self), model)
+
+    def output_bias(self) -> np.ndarray | None:
+        """Where a fresh output layer's bias starts, if not at zero."""
+        return None
 
     @staticmethod
     def counted(batch: Batch) -> Array:
@@ -91,9 +138,25 @@ class Task(ABC):
         self, cases: Sequence[EncodedExample], predictions: Sequence[Prediction]
     ) -> dict[str, float]: ...
 
+    def review(self, case: EncodedExample, prediction: Prediction) -> Review | None:
+        return None
+
     def calibrate(self, cases: Sequence[EncodedExample], outputs: Sequence[Outputs]) -> Self:
         """This task with what its validation examples settle."""
         return self
+
+    @property
+    def calibration(self) -> dict[str, float]:
+        """The fields of the spec that `calibrate` sets."""
+        return {}
+
+    @property
+    def best_by(self) -> str:
+        """The score by which the best epoch is chosen."""
+        return self.main_score
+
+    def is_among(self, example: Example, training: set[tuple[str, ...]]) -> bool:
+        return example.texts in training
 
     @property
     def has_positive_label(self) -> bool:
@@ -121,6 +184,9 @@ class Task(ABC):
         at_tab = is_line and 2 in self.text_counts
         return tuple(part.strip() for part in (text.split("\t") if at_tab else [text]))
 
+    def raw_example(self, origin: Origin, text: str, *, is_line: bool = False) -> Example:
+        return Example(origin, self.split(text, is_line=is_line))
+
     def composed(self, texts: tuple[str, ...]) -> tuple[str, ...]:
         """An input's texts as training saw such texts."""
         return tuple(map(nfc, texts))
@@ -132,6 +198,11 @@ class Task(ABC):
 
     def class_of(self, label: str) -> int | None:
         return self._classes.get(label_key(label))
+
+    def spelled(self, label: str) -> str:
+        """As the training data spells it, if that has it."""
+        index = self.class_of(label)
+        return label if index is None else self.labels[index]
 
     @cached_property
     def _classes(self) -> dict[str, int]:

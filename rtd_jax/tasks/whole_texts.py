@@ -3,8 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from jax import Array
 
+from rtd_jax.data.batch import Batch
 from rtd_jax.data.pieces import IGNORED, Piece
+from rtd_jax.nn.attention.mask import piece_positions
 from rtd_jax.tasks.examples import Example
 from rtd_jax.tasks.task import EncodedExample, Task
 
@@ -12,7 +15,7 @@ _TEXTS_AT_ONCE = 8192  # the tokenizer's own records are far larger than the ids
 
 
 def whole_pieces(
-    task: Task, examples: Sequence[Example], targets: Sequence[np.number | None]
+    task: Task, examples: Sequence[Example], targets: Sequence[np.number | np.ndarray | None]
 ) -> Iterator[EncodedExample]:
     rooms = {count: task.room(count) for count in (1, 2)}
     for first in range(0, len(examples), _TEXTS_AT_ONCE):
@@ -26,10 +29,16 @@ def whole_pieces(
                 *(_cut(texts, room) if truncated else texts)
             )
             expected = None
-            if target is not None:
+            if isinstance(target, np.ndarray):  # the same at every token, which takes no memory
+                expected = np.broadcast_to(target, (len(tokens), len(target)))
+            elif target is not None:
                 expected = np.full(len(tokens), IGNORED, target.dtype)
                 expected[0] = target
             yield EncodedExample(example, [Piece(tokens, types, expected)], truncated=truncated)
+
+
+def opens_piece(batch: Batch) -> Array:
+    return (piece_positions(batch.segments) == 0) & (batch.segments > 0)
 
 
 def _cut(texts: list[np.ndarray], room: int) -> list[np.ndarray]:

@@ -18,7 +18,7 @@ from rtd_jax.config.settings import RunConfig
 from rtd_jax.data.batch import Batch, Params
 from rtd_jax.errors import Interrupted, UserError
 from rtd_jax.training.divergence import DIVERGENCE_REMEDY, has_diverged
-from rtd_jax.training.hosts import is_primary, on_primary
+from rtd_jax.training.hosts import is_primary, on_all, on_primary
 from rtd_jax.training.profiling import ProfileWindow
 from rtd_jax.training.step import StepReport, TrainState
 from rtd_jax.training.trainer import Trainer
@@ -40,6 +40,8 @@ class TrainingJob:
     worst_loss: float  # on held-out data, beyond which the run has diverged
     # Warnings about the course of the run, given its training lines so far.
     diagnose: Callable[[Sequence[MetricsLine]], list[str]] = lambda lines: []
+    keep_best_by: str | None = None  # the held-out figure whose highest step is kept
+    evaluates_first: bool = False  # before any training
 
 
 class Monitor(Protocol):
@@ -72,6 +74,8 @@ class Loop:
         self._interval = _Interval(compiles=True)
         self._saved_at = time.monotonic()
         self._warned: set[str] = set()
+        self._best: MetricsLine | None = None  # the held-out figures of the best step so far
+        self._unsaved_best: TrainState | None = None  # it waits on the host for the next save
 
     def run(self, state: TrainState) -> tuple[TrainState, MetricsLine]:
         """Trains to the last step. Gives the state there, and its held-out figures."""
@@ -79,6 +83,10 @@ class Loop:
         step, heldout = int(state.step), None
         rows = trainer.layout.own_rows(trainer.rows)
         with self._catching_signals(), self._finishing_saves():
+            if job.keep_best_by and step:
+                self._best = on_primary(lambda: self._stored_best(step))
+            if job.evaluates_first and not step:
+                self._evaluate(step, state)
             if not trainer.steps and not self.checkpoints.steps():  # a run that only transfers
                 self._save(step, state, lasting=False)
             while step < trainer.steps:
@@ -189,7 +197,19 @@ class Loop:
             line = {"step": step, "split": "heldout"} | figures
             self.metrics.write(line)
             self.monitor.show(line)
-        return self._sound({"step": step} | figures)
+        heldout = self._sound({"step": step} | figures)
+        if self.job.keep_best_by and on_all(not is_primary() or self._beats_best(heldout)):
+            self._best, self._unsaved_best = heldout, self.job.trainer.layout.to_host(state)
+        return heldout
+
+    def _beats_best(self, heldout: MetricsLine) -> bool:
+        """Of equal scores, the lower loss wins."""
+        name, best = str(self.job.keep_best_by), self._best
+        return not best or (heldout[name], -heldout["loss"]) > (best[name], -best["loss"])
+
+    def _stored_best(self, step: int) -> MetricsLine | None:
+        lines, best = self.metrics.lines if self.metrics else [], self.checkpoints.best(step)
+        return next((x for x in lines if (x["step"], x["split"]) == (best, "heldout")), None)
 
     def _sound(self, heldout: MetricsLine) -> MetricsLine:
         if not heldout["loss"] < self.job.worst_loss:
@@ -198,13 +218,16 @@ class Loop:
 
     def _save(self, step: int, state: TrainState, lasting: bool) -> None:
         self.checkpoints.wait()  # or the host would hold two copies
-        arrays = self.job.trainer.layout.to_host(state)
+        best, waiting = self._best["step"] if self._best else None, self._unsaved_best
+        arrays = waiting if waiting and best == step else self.job.trainer.layout.to_host(state)
         if has_diverged(arrays.params):
             raise _diverged(step, "its weights have blown up")
         if self.metrics:
             self.metrics.publish()  # first, so that no checkpoint is ahead of the record
-            self.checkpoints.save(step, arrays, lasting=lasting)
-        self._saved_at = time.monotonic()
+            if waiting and waiting is not arrays:
+                self.checkpoints.save(int(waiting.step), waiting, best=best)
+            self.checkpoints.save(step, arrays, lasting=lasting, best=best)
+        self._saved_at, self._unsaved_best = time.monotonic(), None
 
     @contextmanager
     def _finishing_saves(self) -> Iterator[None]:

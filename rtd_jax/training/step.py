@@ -142,19 +142,26 @@ class TrainStep:
         def forward(trained: Params, batch: Batch, keys: Array) -> Array:
             return objective.outputs(state.params | trained, batch, keys, state.step)
 
+        def slopes_of(outputs: Array) -> tuple[Array, Sums]:
+            own = outputs, inputs.batch
+            outputs, batch = jax.lax.all_gather(own, axis, tiled=True) if axis else own
+            slope = jax.grad(lambda x: objective.loss(x, batch, counts)[:2], has_aux=True)
+            slopes, sums = slope(outputs)
+            return slopes[inputs.rows], sums
+
+        if self.microbatches == 1:  # whose activations can be kept, so that one pass does
+            outputs, pull = jax.vjp(lambda trained: forward(trained, inputs.batch, keys), trained)
+            slopes, sums = slopes_of(outputs)
+            return pull(slopes)[0], sums
         parts = _microbatches(self.microbatches, (inputs.batch, keys))
         outputs = jax.lax.map(lambda part: forward(trained, *part), parts)
-        own = outputs.swapaxes(0, 1).reshape(-1, *outputs.shape[2:]), inputs.batch
-        outputs, batch = jax.lax.all_gather(own, axis, tiled=True) if axis else own
-        slopes, sums = jax.grad(lambda x: objective.loss(x, batch, counts)[:2], has_aux=True)(
-            outputs
-        )
+        slopes, sums = slopes_of(outputs.swapaxes(0, 1).reshape(-1, *outputs.shape[2:]))
 
         @jax.jit
         def backward(batch: Batch, keys: Array, slope: Array) -> Params:
             return jax.vjp(lambda trained: forward(trained, batch, keys), trained)[1](slope)[0]
 
-        return _sum_over(self.microbatches, backward, inputs.batch, keys, slopes[inputs.rows]), sums
+        return _sum_over(self.microbatches, backward, inputs.batch, keys, slopes), sums
 
     @property
     def _direction(self) -> optax.GradientTransformation:

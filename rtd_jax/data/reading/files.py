@@ -20,6 +20,7 @@ from rtd_jax.storage.folder import is_remote, open_store
 # What systems and editors leave beside people's files.
 _HIDDEN = re.compile(r"\..*|~\$.*|.*~|__MACOSX|desktop\.ini|Thumbs\.db", re.IGNORECASE)
 _OURS = (("run.lock",), ("corpus.json", "tokenizer.json"))  # files that mark a folder we wrote
+HELD: dict[str, str] = {}  # the file of each source that stands for data in memory
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -42,6 +43,8 @@ class File:
 
 def find_files(source: str, log: ReadLog) -> list[File]:
     """A source's files, in an order that depends on their names alone."""
+    if source in HELD:
+        return [File(source, HELD[source])]
     if source == "-":
         return [File("standard input", _spool(sys.stdin.buffer))]
     try:
@@ -82,7 +85,11 @@ def _walk(folder: Path, log: ReadLog) -> Iterator[File]:
     if any(folder.samefile(parent) for parent in folder.absolute().parents if folder.is_symlink()):
         log.skip("link to a folder above itself", Origin(str(folder), 0))
         return
-    for path in sorted(folder.iterdir()):
+    if (folder / "dataset_dict.json").is_file():
+        splits = ", ".join(sorted(map(str, folder.glob("*/"))))
+        raise UserError(f"{folder} is a data set of several splits. Choose one: {splits}.")
+    is_dataset = all((folder / name).is_file() for name in ("state.json", "dataset_info.json"))
+    for path in sorted(folder.glob("data-*.arrow") if is_dataset else folder.iterdir()):
         yield from _found(path, log)
 
 

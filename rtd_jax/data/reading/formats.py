@@ -10,6 +10,7 @@ from rtd_jax.data.reading import compression
 from rtd_jax.data.reading.decoding import first_text, is_binary
 from rtd_jax.data.reading.files import File
 from rtd_jax.data.reading.log import Origin, ReadLog, option
+from rtd_jax.data.reading.parquet import ARROW_START
 from rtd_jax.errors import UserError
 
 _BY_SUFFIX: dict[str, Format] = {
@@ -53,7 +54,9 @@ def _binary(file: File) -> UserError:
 
 def _detect(file: File, config: ReadConfig) -> Format | None:
     head = compression.first_bytes(file)
-    if head.startswith(b"PAR1\x15"):
+    if head.startswith(b"PAR1\x15") or (
+        head.startswith(ARROW_START) and file.name.endswith(".arrow")
+    ):
         return "parquet"
     if is_binary(head, config):
         return None

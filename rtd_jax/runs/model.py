@@ -7,24 +7,32 @@ from typing import Any, Literal, overload
 import jax
 import jax.numpy as jnp
 import numpy as np
+import tokenizers
 
-from rtd_jax.config.settings import Dtype
+from rtd_jax.config.settings import Dtype, ReadConfig
 from rtd_jax.data.batch import Params
+from rtd_jax.data.reading.held import as_sources, has_columns
+from rtd_jax.errors import UserError
+from rtd_jax.inference.embed import embed, warn_if_untrained
 from rtd_jax.inference.export import export
 from rtd_jax.inference.loading import load_model
-from rtd_jax.inference.predict import in_target_units, predict
-from rtd_jax.inference.score import embed, score
+from rtd_jax.inference.predict import in_target_units, predict, read_inputs
+from rtd_jax.inference.score import read_texts, score
 from rtd_jax.inference.trace import trace
 from rtd_jax.models.network import Network
 from rtd_jax.models.stored import StoredModel
+from rtd_jax.report.notebook import ScoreResult, ScoreResults, TraceResult
+from rtd_jax.runs.evaluate import evaluate
+from rtd_jax.runs.prepare import Sources
 from rtd_jax.storage.folder import Location
+from rtd_jax.training.divergence import has_diverged
 
 Result = dict[str, Any]
 Ids = jax.Array | np.ndarray
 
 
 def load(location: Location, *, dtype: Dtype = "float32") -> "Model":
-    """Opens a workdir at its newest sound checkpoint, a Hugging Face folder, or a hub name.
+    """Opens a workdir or one of its `checkpoints/STEP`, a Hugging Face folder, or a hub name.
 
     `score`, `embed` and `predict` compute in `dtype`. On a GPU or TPU, "bfloat16" is less exact
     and has fused attention.
@@ -41,13 +49,14 @@ class Model:
     """An encoder with its head and its tokenizer. `rtd_jax.load` makes one.
 
     `score`, `embed` and `predict` give a result for each of several inputs, or, for one string,
-    that result alone.
+    that result alone. They also take records, a DataFrame or a Dataset.
     """
 
     def __init__(self, stored: StoredModel) -> None:
         stored = in_target_units(stored)
         on_device = replace(stored.network, params=jax.device_put(stored.network.params))
         self._stored = replace(stored, network=on_device)
+        self._has_embedded = False
 
     def __repr__(self) -> str:
         spec = self._stored.network.spec
@@ -58,6 +67,16 @@ class Model:
     def params(self) -> Params:
         """The weights that `apply` takes. For a pre-training run, they are the discriminator's."""
         return jax.tree.map(lambda leaf: leaf, self._stored.network.params)  # the caller's to edit
+
+    @property
+    def tokenizer(self) -> tokenizers.Tokenizer:
+        """A copy of its tokenizer, whose ids `apply` takes.
+
+        >>> import rtd_jax
+        >>> rtd_jax.load(workdir).tokenizer.encode("the").tokens
+        ['[CLS]', 'the', '[SEP]']
+        """
+        return tokenizers.Tokenizer.from_str(self._stored.tokenizer.backend.to_str())
 
     def apply(
         self,
@@ -105,10 +124,13 @@ class Model:
         """
         if isinstance(texts, str):
             return self.score([texts])[0]
-        return [result.to_json() for result in score(self._stored, texts)]
+        return ScoreResults(ScoreResult(x.to_json()) for x in score(self._stored, _texts(texts)))
 
     def embed(self, texts: str | Iterable[str]) -> np.ndarray:
-        """One vector for each text, [N, D]: the mean of its last hidden states, at any length.
+        """One vector for each text, [N, D].
+
+        A sentence encoder pools, normalises and cuts texts as it was trained to. Any other model
+        gives the mean of its last hidden states, at any length.
 
         >>> import rtd_jax
         >>> vectors = rtd_jax.load(workdir).embed(["The chef cooked.", "A meal."])
@@ -117,7 +139,11 @@ class Model:
         """
         if isinstance(texts, str):
             return self.embed([texts])[0]
-        return embed(self._stored, list(texts))
+        if not self._has_embedded:
+            self._has_embedded = True
+            warn_if_untrained(self._stored)
+        none = np.zeros((0, self._stored.network.spec.width), np.float32)
+        return np.concatenate([none, *embed(self._stored, _texts(texts))])
 
     @overload
     def predict(self, inputs: str) -> Result: ...  # type: ignore[overload-overlap]
@@ -141,7 +167,21 @@ class Model:
         """
         if isinstance(inputs, str):
             return self.predict([inputs])[0]
-        return predict(self._stored, list(inputs))
+        if not has_columns(inputs):
+            return predict(self._stored, list(inputs))
+        with as_sources(inputs, "inputs") as [source]:
+            return predict(self._stored, read_inputs(self._stored, source, ReadConfig()))
+
+    def evaluate(self, data: Sources, **reading: Any) -> Result:
+        """A fine-tuned model's scores on labelled data, or a pre-trained one's figures on text.
+
+        `reading` takes the `data.*` settings that say how it is read, such as `text_field`.
+
+        >>> import rtd_jax
+        >>> rtd_jax.load(workdir).evaluate(["The chef cooked the meal.", "Good."])["loss"] > 0
+        True
+        """
+        return evaluate(self._stored, data, **reading)
 
     def trace(self, text: str, *, seed: int = 0) -> Result:
         """The arrays and losses of one pre-training step on a text.
@@ -151,15 +191,39 @@ class Model:
         >>> trace["loss"] > trace["generator_loss"] > 0
         True
         """
-        return trace(self._stored, text, seed).to_json()
+        return TraceResult(trace(self._stored, text, seed).to_json())
 
     def export(
-        self, out: Location, *, network: Literal["discriminator", "generator"] = "discriminator"
+        self,
+        out: Location,
+        *,
+        network: Literal["discriminator", "generator"] = "discriminator",
+        params: Params | None = None,
     ) -> Result:
         """Writes a folder that transformers loads. `out` must be new or empty.
+
+        `params` are weights to write in place of the model's own, as trained through `apply`.
 
         >>> import rtd_jax
         >>> rtd_jax.load(workdir).export(tmp_path / "exported")["files"]
         ['README.md', 'config.json', 'model.safetensors', 'tokenizer.json', 'tokenizer_config.json']
         """
-        return export(self._stored, out, network)
+        if params is None:
+            return export(self._stored, out, network)
+        own = self._stored.network
+        if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, own.params):
+            raise UserError("params must have the names and shapes of this model's own params.")
+        if has_diverged(params):
+            raise UserError("params hold NaN or huge values. Train again with a lower rate.")
+        changed = replace(
+            self._stored, network=replace(own, params=params), generator=None, run=None
+        )
+        return export(changed, out, network)
+
+
+def _texts(given: Iterable[str]) -> Iterable[str]:
+    """The texts themselves, or the column of a table that holds them."""
+    if not has_columns(given):
+        return given
+    with as_sources(given, "texts") as [source]:
+        return list(read_texts(source, ReadConfig()))

@@ -1,0 +1,190 @@
+"""Sentence encoders: trained, searched with, and held against sentence-transformers."""
+
+import json
+import random
+
+import jax
+import numpy as np
+import pytest
+import torch
+from hub_models import reference, save
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import losses, modules
+from sklearn.metrics import ndcg_score
+from small_steps import assert_close, bare_state, make_feed
+from task_files import cases_of, read, write
+
+import rtd_jax
+from rtd_jax import UserError
+from rtd_jax.config.parsing import update
+from rtd_jax.config.settings import FinetuneConfig, OptimizerConfig
+from rtd_jax.inference.loading import load_model
+from rtd_jax.models.network import Network
+from rtd_jax.runs.task_data import read_task_data
+from rtd_jax.training.step import TrainStep
+
+TEXTS = ["the chef cooked", "", "  A meal, möchte. " * 9, "the"]
+
+
+def lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def beir(folder, documents, queries, judgments, split="test"):
+    (folder / "qrels").mkdir(parents=True)
+    write(
+        folder,
+        "corpus.jsonl",
+        lines({"_id": n, "title": "", "text": x} for n, x in enumerate(documents)),
+    )
+    write(
+        folder, "queries.jsonl", lines({"_id": f"q{n}", "text": x} for n, x in enumerate(queries))
+    )
+    rows = "".join(f"q{query}\t{document}\t{gain}\n" for query, document, gain in judgments)
+    write(folder, f"qrels/{split}.tsv", "query-id\tcorpus-id\tscore\n" + rows)
+    return str(folder)
+
+
+@pytest.fixture
+def bert(tmp_path):
+    return save(reference("BertModel", num_hidden_layers=1), tmp_path / "bert")
+
+
+def sentence_encoder(bert, folder, mode="mean", *more):
+    parts = [modules.Transformer(str(bert), max_seq_length=20), modules.Pooling(32, mode), *more]
+    theirs = SentenceTransformer(modules=parts, device="cpu")
+    theirs.save(str(folder), create_model_card=False)
+    return theirs
+
+
+@pytest.mark.parametrize(("mode", "normalize"), [("mean", True), ("cls", False), ("max", False)])
+def test_an_imported_encoder_keeps_its_pooling_and_length_through_an_export(
+    mode, normalize, bert, tmp_path, caplog
+):
+    theirs = sentence_encoder(bert, tmp_path / "in", mode, *[modules.Normalize()] * normalize)
+    model, expected = rtd_jax.load(tmp_path / "in"), theirs.encode(TEXTS)
+    np.testing.assert_allclose(model.embed(TEXTS), expected, atol=1e-5)
+    assert "poor for search" not in caplog.text
+    model.export(tmp_path / "out")
+    again = SentenceTransformer(str(tmp_path / "out"), device="cpu").encode(TEXTS)
+    np.testing.assert_allclose(again, expected, atol=1e-5)
+
+
+def test_vectors_that_are_not_sentence_transformers_are_said_to_be_so(bert, tmp_path, caplog):
+    sentence_encoder(bert, tmp_path / "in", "mean", modules.Dense(32, 8))
+    rtd_jax.load(tmp_path / "in").embed(TEXTS)
+    assert "a Dense module" in caplog.text and "poor for search" in caplog.text
+
+
+def test_the_command_writes_a_row_for_each_line_and_overwrites_nothing(
+    rtd, bert, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("rtd_jax.inference.embed.TEXTS_AT_ONCE", 3)
+    command = ["embed", bert, "--input", write(tmp_path, "a.txt", "\n".join(TEXTS)), "--json"]
+    out = tmp_path / "new/vectors.npy"
+    assert json.loads(rtd(*command, "--out", out)[1]) == {
+        "out": str(out),
+        "texts": 4,
+        "dimensions": 32,
+    }
+    np.testing.assert_allclose(np.load(out), rtd_jax.load(bert).embed(TEXTS), atol=1e-6)
+    status, _, message = rtd(*command, "--out", out)
+    assert status == 2 and "exists already" in message
+
+
+def test_a_collections_scores_are_scikit_learns(tmp_path):
+    draws = np.random.default_rng(0)
+    gains = draws.integers(1, 3, (9, 30)) * (draws.random((9, 30)) < 0.1)
+    gains[:, 0] = 1
+    judgments = [(*at, gain) for at, gain in np.ndenumerate(gains)]
+    folder = beir(tmp_path, [f"rose {n}" for n in range(30)], ["Where"] * 9, judgments)
+    data, vectors = read("embedding", folder), draws.normal(size=(39, 5))
+    assert not data.trained_on
+    assert {case.example.target for case in data.training[0]} == {"document"}  # no test query
+    scores = data.task.score(cases_of(data), [{"vectors": [each]} for each in vectors])
+
+    similarity = vectors[:9] @ (vectors[9:] / np.linalg.norm(vectors[9:], axis=1)[:, None]).T
+    found = np.take_along_axis(gains > 0, np.argsort(-similarity), 1)[:, :10]
+    assert scores["ndcg_at_10"] == pytest.approx(ndcg_score(gains, similarity, k=10))
+    assert scores["recall_at_10"] == pytest.approx((found.sum(1) / (gains > 0).sum(1)).mean())
+    assert scores["mrr_at_10"] == pytest.approx((found.any(1) / (1 + found.argmax(1))).mean())
+    alike = data.task.score(cases_of(data), [{"vectors": [np.ones(5)]}] * 39)
+    assert alike["ndcg_at_10"] == 0
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("sentence1,sentence2,score\na b,c d,1\ne f,g h,0\n", "not all of its pairs"),
+        ("left,right\nthe good film,the bad plot\nthe bad film,a good plot\n", "data.pair_field"),
+        ("query,positive\na,the same\nb,the same\n", "only one document or answer"),
+    ],
+)
+def test_pairs_that_cannot_teach_are_refused(content, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        read("embedding", write(tmp_path, "a.csv", content))
+
+
+@pytest.mark.slow
+def test_the_loss_and_its_gradient_are_sentence_transformers_however_the_batch_is_split(
+    bert, tmp_path
+):
+    names = ("query", "positive", "negative")
+    rows = [[f"{x} {name[: 2 + n]}" for name in names] for n, x in enumerate("abcdef")]
+    source = write(tmp_path, "a.jsonl", lines(dict(zip(names, x, strict=True)) for x in rows))
+    stored, config = load_model(bert), update(FinetuneConfig(), {"train.sequence_length": 20})
+    data = read_task_data("embedding", stored.tokenizer, config, source, [source], [])
+    batches = data.task.batches(data.training, 6, 48)
+    objective = data.task.objective(Network(stored.network.spec.with_dropout(0, 0)), batches)
+    state = bare_state(objective.starting_weights(stored.network))
+    feed = make_feed(batches.batch(0, 0, 2 * batches.rows))
+    (whole, sums), (split, _) = (
+        jax.jit(TrainStep(objective, OptimizerConfig(), n).gradients)(state, feed) for n in (1, 2)
+    )
+
+    theirs = sentence_encoder(bert, tmp_path / "theirs").eval()
+    features = [theirs.preprocess(list(column)) for column in zip(*rows, strict=True)]
+    loss = losses.MultipleNegativesRankingLoss(theirs, scale=10)(features, torch.zeros(6))
+    loss.backward()
+    assert float(sums["loss"] / sums["targets"]) == pytest.approx(loss.item(), abs=1e-5)
+    slope = theirs[0].auto_model.embeddings.position_embeddings.weight.grad.numpy()
+    assert_close(whole["embeddings"]["positions"], slope, 1e-4)
+    assert_close(split, whole, 1e-5)
+
+
+@pytest.mark.slow
+def test_raw_documents_alone_teach_search_and_a_bad_run_keeps_the_model_it_began_with(
+    bert, tmp_path
+):
+    draw = random.Random(0)
+    topics = [
+        draw.sample("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ", 3) for _ in range(24)
+    ]
+    documents, queries = (
+        [" ".join(draw.choices([*topic, "the", "the", ","], k=size)) for topic in topics]
+        for size in (40, 9)
+    )
+    folder = beir(tmp_path / "beir", documents, queries, [(n, n, 1) for n in range(24)])
+
+    def train(model, name, rate):
+        settings = {"train.epochs": 4, "optimizer.learning_rate": rate, "train.batch_size": 16}
+        return rtd_jax.finetune(
+            model,
+            task="embedding",
+            train=folder,
+            validation=folder,
+            workdir=tmp_path / name,
+            settings=settings,
+        )
+
+    result = train(bert, "good", 0.01)
+    assert result["ndcg_at_10"] > max(0.9, result["before_training"]["ndcg_at_10"] + 0.15)
+    model = rtd_jax.load(tmp_path / "good")
+    model.export(tmp_path / "out")
+    theirs = SentenceTransformer(str(tmp_path / "out"), device="cpu")
+    np.testing.assert_allclose(model.embed(TEXTS), theirs.encode(TEXTS), atol=1e-5)
+    assert rtd_jax.load(tmp_path / "out").evaluate(folder)["ndcg_at_10"] == result["ndcg_at_10"]
+
+    spoilt = train(model, "bad", 30.0)
+    assert (spoilt["best_epoch"], spoilt["ndcg_at_10"]) == (0, result["ndcg_at_10"])
+    np.testing.assert_array_equal(rtd_jax.load(tmp_path / "bad").embed(TEXTS), model.embed(TEXTS))
