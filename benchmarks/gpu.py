@@ -23,8 +23,8 @@ from race import answer, recipe_of, start, start_ours, start_peer, turn
 
 from rtd_jax.errors import UserError
 
-PARTS = ("base", "numerics", "modern_base", "small")
-STEPS = 10
+PARTS = ("base", "numerics", "modern_base", "deberta_base", "small")
+STEPS, ROWS = 10, 256
 # For a machine without a GPU. The times then mean nothing.
 SCALED_DOWN = [
     *("model.layers=1", "model.width=32", "model.heads=1", "model.feed_forward_width=32"),
@@ -43,6 +43,8 @@ def checks(platform: str) -> Iterator[dict]:
 def speed(name: str, who: str, settings: list[str], earlier: list[dict]) -> Iterator[dict]:
     """The peer takes as many rows at once as we did, or else 32,768 tokens."""
     recipe, began = recipe_of(name, settings), time.monotonic()
+    if recipe.train.batch_size > ROWS:  # a batch for many hosts would only repeat microbatches
+        recipe = recipe_of(name, [*settings, f"train.batch_size={ROWS}"])
     if who == "ours":
         process = start_ours(recipe)
     else:

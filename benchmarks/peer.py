@@ -1,8 +1,8 @@
 """The peer: RTD pre-training in PyTorch and transformers, as fast as stock parts allow.
 
-The networks share their embeddings, logits are computed at the selected positions only, and the
-update is clipped, fused AdamW (with PyTorch's Muon, if the recipe has Muon). Where we compute in
-bfloat16, it runs under autocast. `race.py` and `gpu.py` describe the recipe in its argument.
+The networks share their embeddings or use GDES, logits are computed at the selected positions only,
+and the update is clipped, fused AdamW (with PyTorch's Muon, if the recipe has Muon). Where we
+compute in bfloat16, it runs under autocast. `race.py` and `gpu.py` give it the recipe.
 """
 
 import json
@@ -42,6 +42,20 @@ def modern_config(spec: dict) -> transformers.ModernBertConfig:
     )
 
 
+def deberta_config(spec: dict) -> transformers.DebertaV2Config:
+    return transformers.DebertaV2Config(
+        **sizes(spec),
+        hidden_dropout_prob=spec["dropout"],
+        attention_probs_dropout_prob=spec["attention_dropout"],
+        relative_attention=True,
+        position_biased_input=False,
+        position_buckets=spec["buckets"],
+        share_att_key=True,
+        norm_rel_ebd="layer_norm",
+        pos_att_type=["p2c", "c2p"],
+    )
+
+
 def sizes(spec: dict) -> dict[str, int]:
     return {
         "vocab_size": spec["vocab_size"],
@@ -57,17 +71,25 @@ def masked_model(spec: dict) -> tuple[torch.nn.Module, torch.nn.Sequential]:
     if spec["family"] == "modernbert":
         model = transformers.ModernBertForMaskedLM(modern_config(spec))
         return model.model, torch.nn.Sequential(model.head, model.decoder)
+    if spec["family"] == "deberta-v2":
+        model = transformers.DebertaV2ForMaskedLM(deberta_config(spec))
+        head = model.cls.predictions
+        return model.deberta, torch.nn.Sequential(head.transform, head.decoder)
     model = transformers.ElectraForMaskedLM(electra_config(spec))
     return model.electra, torch.nn.Sequential(model.generator_predictions, model.generator_lm_head)
 
 
 class Pair(torch.nn.Module):
-    def __init__(self, pair: dict, objective: dict) -> None:
+    def __init__(self, pair: dict, objective: dict, gdes: bool) -> None:
         super().__init__()
         spec, self.objective = pair["discriminator"], objective
         self.generator, self.guess = masked_model(pair["generator"])
         self.discriminator, correct = masked_model(spec)
-        self.discriminator.embeddings = self.generator.embeddings
+        self.gdes = gdes  # under which the discriminator's own table is the residual
+        if not gdes:
+            self.discriminator.embeddings = self.generator.embeddings
+        is_deberta = spec["family"] == "deberta-v2"
+        self.norm = torch.nn.LayerNorm(spec["width"]) if is_deberta else None
         correct[1].weight = self.guess[1].weight
         self.correct = correct if objective["correction_weight"] else None
         # `ElectraForPreTraining` is that encoder and this head.
@@ -96,9 +118,13 @@ class Pair(torch.nn.Module):
             samples = torch.searchsorted(ends, draws).clamp(max=ends.shape[1] - 1)
         corrupted = tokens.scatter(1, positions, samples.view_as(positions))
 
-        hidden = self.discriminator(corrupted).last_hidden_state
+        embedded = self.discriminator.get_input_embeddings()(corrupted)
+        if self.gdes:
+            embedded = embedded + self.generator.get_input_embeddings()(corrupted).detach()
+        hidden = self.discriminator(inputs_embeds=embedded).last_hidden_state
+        seen = hidden if self.norm is None else self.norm(hidden + hidden[:, :1])
         labels = (corrupted != tokens).float()
-        detection = functional.binary_cross_entropy_with_logits(self.detect(hidden).float(), labels)
+        detection = functional.binary_cross_entropy_with_logits(self.detect(seen).float(), labels)
         loss = loss + self.objective["discriminator_weight"] * detection
         if self.correct is not None:
             correction = functional.cross_entropy(
@@ -115,7 +141,7 @@ class Training:
         torch.manual_seed(0)
         if self.on_gpu:  # TensorFloat-32 for what autocast leaves in float32, as in JAX
             torch.set_float32_matmul_precision("high")
-        self.model = Pair(task["pair"], task["objective"]).to(self.device).train()
+        self.model = Pair(task["pair"], task["objective"], task["gdes"]).to(self.device).train()
         matrices, rest = [], []
         for name, weight in self.model.named_parameters():
             by_muon = task["optimizer"] == "muon" and ".layer" in name and weight.ndim == 2

@@ -65,12 +65,13 @@ def start_peer(
     from rtd_jax.objectives.catalog import fresh_networks
 
     method = recipe.objective.name, recipe.generator.kind, recipe.generator.embeddings
-    if method != ("rtd", "trained", "shared"):
+    if method[:2] != ("rtd", "trained") or method[2] == "separate":
         raise UserError("The peer is RTD with a trained generator and shared embeddings.")
     specs = fresh_networks(recipe, recipe.tokenizer.vocab_size).specs
     task = {
         "pair": {name: spec_to_json(spec) for name, spec in specs.items()},
         "objective": asdict(recipe.objective),
+        "gdes": method[2] == "gdes",
         "optimizer": recipe.optimizer.name,
         "shape": [recipe.train.batch_size, recipe.train.sequence_length],
         "device": "cuda" if recipe.hardware.platform == "gpu" else "cpu",

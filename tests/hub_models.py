@@ -38,6 +38,15 @@ _FAMILIES = {
     "Roberta": {"type_vocab_size": 1, "layer_norm_eps": 1e-2},
     "XLMRoberta": {"type_vocab_size": 1},
     "DistilBert": {"hidden_dim": 40},
+    # Few buckets, so that short texts reach the logarithmic ones.
+    "DebertaV2": {
+        "relative_attention": True,
+        "position_biased_input": False,
+        "share_att_key": True,
+        "norm_rel_ebd": "layer_norm",
+        "pos_att_type": ["p2c", "c2p"],
+        "position_buckets": 8,
+    },
     "ModernBert": {
         "local_attention": 8,
         "local_rope_theta": 50.0,

@@ -177,6 +177,8 @@ def test_a_tensor_that_does_not_fit_is_named(name, tensor, message, folder):
     ("class_name", "key", "value"),
     [
         ("BertModel", "model_type", "albert"),
+        ("DebertaV2Model", "share_att_key", False),
+        ("DebertaV2Model", "conv_kernel_size", 3),
         ("RobertaModel", "pad_token_id", None),
         ("DistilBertModel", "activation", "relu"),
         ("BertModel", "hidden_act", "gelu_new"),

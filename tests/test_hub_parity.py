@@ -56,7 +56,7 @@ CASES = [
     ("ModernBertForQuestionAnswering", "question_answering", {}),
     *(
         (family + suffix, head, settings)
-        for family in ("Roberta", "DistilBert")
+        for family in ("Roberta", "DistilBert", "DebertaV2")
         for suffix, head, settings in [
             ("Model", "none", {}),
             ("ForMaskedLM", "mlm", {}),

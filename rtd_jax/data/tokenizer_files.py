@@ -1,12 +1,14 @@
 """Reads a Hugging Face folder's tokenizer as transformers does, without transformers."""
 
+import base64
 import json
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from rtd_jax.errors import UserError
 from rtd_jax.storage.folder import Folder
@@ -21,7 +23,7 @@ USUAL_NAMES = {
     "pad_token": ("[PAD]", "<pad>"),
     "unk_token": ("[UNK]", "<unk>"),
 }
-MAIN_FILES = ("tokenizer.json", "vocab.txt", "vocab.json")
+MAIN_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "spm.model")
 # For these, transformers takes the vocabulary from the files and the rules from the settings.
 BERT_FAMILY = {"bert", "electra", "distilbert", "mobilebert", "convbert", "squeezebert"}
 ROBERTA_FAMILY = {"roberta", "bart", "longformer"}
@@ -53,7 +55,7 @@ def _main_file(path: Path) -> Path:
             return file
     raise UserError(
         f"{path} holds no tokenizer. Give a folder with tokenizer.json, with vocab.txt, "
-        "or with vocab.json and merges.txt."
+        "with vocab.json and merges.txt, or with DeBERTa's spm.model."
     )
 
 
@@ -70,7 +72,7 @@ def _read_settings(path: Path) -> Settings:
         settings["added_tokens_decoder"] = {index: {"content": token} for token, index in added}
     named = settings.get("tokenizer_class") or model.get("tokenizer_class")
     family = (named or model.get("model_type") or "").removesuffix("Fast").removesuffix("Tokenizer")
-    return settings | {"family": family.lower()}
+    return settings | {"family": family.lower().replace("-", "")}
 
 
 def _build(file: Path, settings: Settings) -> tokenizers.Tokenizer:
@@ -88,7 +90,12 @@ def _build(file: Path, settings: Settings) -> tokenizers.Tokenizer:
     if file.name == "vocab.json":
         model = models.BPE.from_file(str(file), str(file.with_name("merges.txt")))
         return _with_roberta_rules(tokenizers.Tokenizer(model), settings)
+    if file.name == "spm.model":
+        return _with_deberta_rules(*_read_sentencepiece(file), settings)
     backend = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+    if settings.get("family") == "debertav2" and isinstance(backend.model, models.Unigram):
+        found = re.search(r'"precompiled_charsmap":"([^"]+)"', backend.to_str())
+        return _with_deberta_rules(backend, base64.b64decode(found[1] if found else ""), settings)
     if settings.get("family") in BERT_FAMILY and isinstance(backend.model, models.WordPiece):
         return _with_bert_rules(backend, settings, file)
     if settings.get("family") in ROBERTA_FAMILY and isinstance(backend.model, models.BPE):
@@ -131,6 +138,40 @@ def _with_roberta_rules(backend: tokenizers.Tokenizer, settings: Settings) -> to
         backend.post_processor = processors.RobertaProcessing(
             (sep, sep_id), (cls, cls_id), settings.get("trim_offsets", True), prefix
         )
+    return backend
+
+
+def _read_sentencepiece(file: Path) -> tuple[tokenizers.Tokenizer, bytes]:
+    """The tokenizer without its rules, and its table for normalising characters."""
+    from sentencepiece import sentencepiece_model_pb2  # here, since few models need it
+
+    proto = sentencepiece_model_pb2.ModelProto.FromString(file.read_bytes())
+    if not proto.pieces or proto.trainer_spec.model_type != proto.trainer_spec.UNIGRAM:
+        raise ValueError("it is no Unigram model")
+    pieces = [(each.piece, each.score) for each in proto.pieces]
+    backend = tokenizers.Tokenizer(models.Unigram(pieces, proto.trainer_spec.unk_id))
+    # Releases lack the mask token, and their embeddings have it after the last piece.
+    controls = [each.piece for each in proto.pieces if each.type == each.CONTROL]
+    backend.add_special_tokens([*controls, "[MASK]"])
+    return backend, proto.normalizer_spec.precompiled_charsmap
+
+
+def _with_deberta_rules(
+    backend: tokenizers.Tokenizer, characters: bytes, settings: Settings
+) -> tokenizers.Tokenizer:
+    strip = normalizers.Strip(left=False)
+    steps = (
+        [normalizers.Precompiled(characters), strip, normalizers.Replace(Regex(" {2,}"), " ")]
+        if characters
+        else [normalizers.Replace(Regex(r"\s{2,}|[\n\r\t]"), " "), normalizers.NFC(), strip]
+    )
+    folding = [normalizers.Lowercase()] * bool(settings.get("do_lower_case"))
+    backend.normalizer = normalizers.Sequence([*folding, *steps])
+    scheme = "always" if settings.get("add_prefix_space", True) else "first"
+    marks = [pre_tokenizers.Punctuation()] * bool(settings.get("split_by_punct"))
+    spaces = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*marks, spaces])
+    backend.decoder = decoders.Metaspace(prepend_scheme=scheme)
     return backend
 
 

@@ -28,7 +28,7 @@ def trim(tokenizer: Tokenizer, used: np.ndarray) -> Tokenizer:
     """
     rules, tokens = _rules_and_tokens(tokenizer)
     model = rules["model"]
-    kept = {tokenizer.token(id) for id in np.flatnonzero(used)}
+    kept = {tokenizer.token(id) for id in np.flatnonzero(used).tolist()}
     kept |= {added["content"] for added in rules["added_tokens"]}
     if model["type"] == "BPE":
         kept, model["merges"] = _with_their_merges(model, tokens, kept)
@@ -143,7 +143,7 @@ def _with_their_merges(
 ) -> tuple[set[str], list[list[str]]]:
     """The wanted tokens, all on the way to them, and those that no merge makes; and the merges."""
     prefix = model["continuing_subword_prefix"] or ""
-    parts = defaultdict(list)
+    parts: defaultdict[str, list[str]] = defaultdict(list)
     for left, right in model["merges"]:
         parts[left + right.removeprefix(prefix)] += [left, right]
     kept = {token for token in tokens if token not in parts}

@@ -1,6 +1,7 @@
 """Turns a model's name into a local folder."""
 
 import re
+from collections.abc import Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -16,6 +17,7 @@ _SMALL_FILES = [
     "vocab.txt",
     "vocab.json",
     "merges.txt",
+    "spm.model",
     "modules.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
@@ -29,16 +31,16 @@ _WEIGHT_FILES = [
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
-def fetch(name: str, *, weights: bool = True) -> Path:
+def fetch(name: str, *, weights: bool = True, also: Sequence[str] = ()) -> Path:
     """A local folder as it is, or a copy of a remote folder or of a model on the Hugging Face Hub.
 
-    With `weights=False` only the tokenizer and the config are copied.
+    With `weights=False` only the tokenizer and the config are copied, and the files in `also`.
     """
     if not is_remote(name) and (local := _local_folder(name)):
         return local
     copy = _copy_from_store if is_remote(name) else _copy_from_hub
     if not weights:
-        return copy(name, _SMALL_FILES)
+        return copy(name, [*_SMALL_FILES, *also])
     for patterns in _WEIGHT_FILES:
         folder = copy(name, _SMALL_FILES + patterns)
         if any(any(folder.glob(pattern)) for pattern in patterns):

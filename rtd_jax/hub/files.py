@@ -28,7 +28,7 @@ def read_object(path: Path) -> dict[str, Any]:
 def read_tensors(folder: Path) -> Tensors:
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).is_file():
-            return _read_file(folder / name)
+            return read_tensor_file(folder / name)
         if (index := folder / f"{name}.index.json").is_file():
             return _read_shards(index)
     raise UserError(
@@ -46,11 +46,11 @@ def _read_shards(index: Path) -> Tensors:
     for name in sorted(set(map(str, shards.values()))):
         if name not in present:
             raise UserError(f"{index} lists {name}, which is not beside it. Fetch the model again.")
-        tensors |= _read_file(index.parent / name)
+        tensors |= read_tensor_file(index.parent / name)
     return tensors
 
 
-def _read_file(path: Path) -> Tensors:
+def read_tensor_file(path: Path) -> Tensors:
     with path.open("rb") as file:
         if file.read(23) == b"version https://git-lfs":
             raise UserError(f"{path} is only a pointer to the weights. Run: git lfs pull")

@@ -16,7 +16,7 @@ from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import UserError, choose, reading_stored
 from rtd_jax.hub.downloads import fetch, is_hub_name
 from rtd_jax.models.catalog import spec_from_json
-from rtd_jax.models.conversion import read_body_spec, read_metadata, read_network
+from rtd_jax.models.conversion import read_body_spec, read_generator, read_metadata, read_network
 from rtd_jax.models.sentence_transformers import read_pooling
 from rtd_jax.models.stored import StoredModel, StoredRun, TrainedNetwork
 from rtd_jax.objectives.catalog import objective_class, vocabulary_for
@@ -27,7 +27,10 @@ from rtd_jax.training.divergence import DIVERGENCE_REMEDY, has_diverged
 log = logging.getLogger(__name__)
 
 
-def load_model(location: Location | StoredModel, dtype: Dtype = "float32") -> StoredModel:
+def load_model(
+    location: Location | StoredModel, dtype: Dtype = "float32", *, with_generator: bool = False
+) -> StoredModel:
+    """`with_generator` also fetches the generator that a release may keep in a file of its own."""
     choose("dtype", dtype, dict.fromkeys(get_args(Dtype)))
     if isinstance(location, StoredModel):
         return location
@@ -40,7 +43,7 @@ def load_model(location: Location | StoredModel, dtype: Dtype = "float32") -> St
     if step and is_workdir(workdir := Folder(step[1] or ".")):
         model = replace(_load_workdir(workdir, int(step[2])), name=name)
     else:
-        model = _load_workdir(folder) if is_workdir(folder) else _load_folder(name)
+        model = _load_workdir(folder) if is_workdir(folder) else _load_folder(name, with_generator)
     if has_diverged({part: model.network.params[part] for part in ("embeddings", "encoder")}):
         raise UserError(f"The weights of {name} have blown up in training. {DIVERGENCE_REMEDY}")
     if model.run and model.run.shortfall:
@@ -48,7 +51,7 @@ def load_model(location: Location | StoredModel, dtype: Dtype = "float32") -> St
     return replace(model, dtype=dtype)
 
 
-def _load_folder(name: str) -> StoredModel:
+def _load_folder(name: str, with_generator: bool) -> StoredModel:
     path = fetch(name, weights=False)
     read_body_spec(path)
     metadata, tokenizer = read_metadata(path), Tokenizer.load(path, name)
@@ -61,7 +64,11 @@ def _load_folder(name: str) -> StoredModel:
             f"The tokenizer of {name} has {tokenizer.vocabulary.size} tokens, but its model has "
             f"embeddings for only {network.spec.vocab_size}. They do not belong together."
         )
-    return StoredModel(name, tokenizer, metadata, network)
+    generator = None
+    if with_generator and network.spec.head == "rtd" and (file := network.spec.generator_file):
+        path = fetch(name, weights=False, also=[file]) / file
+        generator = read_generator(path, network.spec) if path.is_file() else None
+    return StoredModel(name, tokenizer, metadata, network, generator)
 
 
 def stored_networks(folder: Folder, record: RunRecord) -> Networks:

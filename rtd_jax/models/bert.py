@@ -249,7 +249,7 @@ class Bert(Electra):
 class BertRelative(Electra):
     """It stays itself when pre-trained further, though no class of it has an RTD head."""
 
-    architecture = None
+    architecture: ClassVar[str | None] = None
     has_projection = False
 
     def head_links(self) -> Links:
@@ -263,23 +263,30 @@ class BertRelative(Electra):
         return None if self.head == "linear_mlm" else "none" if self.head == "rtd" else self.head
 
 
+def after_attention(
+    spec: Electra, compute: ComputeOptions, x: Array, attended: Array, dropout: Dropout
+) -> Array:
+    """The rest of a block. Its layers become those of the module that calls it."""
+    dense = partial(spec.dense, product_dtype=compute.product_dtype)
+    y = dropout.at(1)(attended, spec.dropout * spec.drops_attention_output)
+    x = spec.norm(compute.dtype, "attention_norm")(x + y)
+
+    y = gelu(dense(spec.feed_forward_width, "up")(x))
+    y = dense(spec.width, "down")(y)
+    return spec.norm(compute.dtype, "feed_forward_norm")(x + dropout.at(2)(y, spec.dropout))
+
+
 class BertBlock(Block):
     spec: Electra
 
     @nn.compact
     def __call__(self, x: Array, mask: AttentionMask, dropout: Dropout) -> Array:
-        spec, dtype = self.spec, self.compute.dtype
+        spec = self.spec
         dense = partial(spec.dense, product_dtype=self.compute.product_dtype)
         attention = Attention(
             spec.heads, spec.attention_dropout, dense, self.compute, name="attention"
         )
-        y = attention(x, mask, dropout.at(0))
-        y = dropout.at(1)(y, spec.dropout * spec.drops_attention_output)
-        x = spec.norm(dtype, "attention_norm")(x + y)
-
-        y = gelu(dense(spec.feed_forward_width, "up")(x))
-        y = dense(spec.width, "down")(y)
-        return spec.norm(dtype, "feed_forward_norm")(x + dropout.at(2)(y, spec.dropout))
+        return after_attention(spec, self.compute, x, attention(x, mask, dropout.at(0)), dropout)
 
     @nn.nowrap
     def fresh(self, key: Array) -> Params:

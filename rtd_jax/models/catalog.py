@@ -9,13 +9,15 @@ import msgspec
 from rtd_jax.config.settings import ModelConfig
 from rtd_jax.errors import choose
 from rtd_jax.models.bert import Bert, Electra
+from rtd_jax.models.deberta import Deberta
 from rtd_jax.models.distilbert import DistilBert
 from rtd_jax.models.modernbert import ModernBert
 from rtd_jax.models.roberta import Roberta, XlmRoberta
 from rtd_jax.models.spec import NetworkSpec
 
 FAMILIES: dict[str, type[NetworkSpec]] = {
-    each.family: each for each in (Electra, Bert, ModernBert, Roberta, XlmRoberta, DistilBert)
+    each.family: each
+    for each in (Electra, Bert, ModernBert, Roberta, XlmRoberta, DistilBert, Deberta)
 }
 
 

@@ -12,7 +12,7 @@ from rtd_jax.checkpoints.metadata import Metadata
 from rtd_jax.data.batch import Vocabulary
 from rtd_jax.errors import UserError, reading_stored
 from rtd_jax.hub.config import HubConfig, require
-from rtd_jax.hub.files import Tensors, read_object, read_tensors
+from rtd_jax.hub.files import Tensors, read_object, read_tensor_file, read_tensors
 from rtd_jax.hub.tensors import standard_names, to_params, to_tensors
 from rtd_jax.models.catalog import FAMILIES
 from rtd_jax.models.spec import Head, NetworkSpec
@@ -41,8 +41,10 @@ def class_name(spec: NetworkSpec) -> str:
     """The class that computes this network in transformers."""
     if (head := spec.exported_head()) is None:
         raise UserError(
-            f"transformers has no {spec.class_prefix} class with a {spec.head} head, so this "
-            "network cannot be exported exactly. Train generators with generator.output=tied."
+            f"transformers has no {spec.class_prefix} class with this {spec.head} head, so the "
+            "network cannot be exported exactly."
+            + " Train generators with generator.output=tied."
+            * (spec.head == "linear_mlm")
         )
     return spec.class_prefix + _CLASS_SUFFIXES[head]
 
@@ -104,9 +106,20 @@ def read_network(folder: Path) -> TrainedNetwork:
         tensors = standard_names(stored, spec.tensor_prefix, spec.tied_tensors)
     with _blaming(folder / "config.json"):
         spec = _with_head(spec, config, tensors)
+    return _network(folder, spec, tensors)
+
+
+def read_generator(file: Path, discriminator: NetworkSpec) -> TrainedNetwork:
+    stored = read_tensor_file(file)
+    with _blaming(file):
+        tensors = standard_names(stored, discriminator.tensor_prefix, discriminator.tied_tensors)
+    return _network(file, discriminator.released_generator(tensors), tensors)
+
+
+def _network(source: Path, spec: NetworkSpec, tensors: Tensors) -> TrainedNetwork:
     pooler = any(name.startswith("pooler.") for name in tensors)
     used = {name: tensor for name, tensor in tensors.items() if not spec.ignores(name)}
-    with _blaming(folder):
+    with _blaming(source):
         links = [*spec.body_links(pooler=pooler), *spec.head_links()]
         return TrainedNetwork(spec, to_params(used, links))
 

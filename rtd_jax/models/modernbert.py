@@ -182,7 +182,10 @@ class ModernBert(NetworkSpec):
             "rope_parameters": {
                 kind: {"rope_type": "default", "rope_theta": base} for kind, base in bases.items()
             },
-            # transformers 4 knows only these two.
+            # transformers 4 knows only these three.
+            "global_attn_every_n_layers": min(
+                set(range(1, self.layers)) - set(self.local_layers), default=max(self.layers, 3)
+            ),
             "global_rope_theta": self.global_rope_base,
             "local_rope_theta": self.local_rope_base,
             "bos_token_id": vocabulary.cls_id,

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 _PROMPTS = "config_sentence_transformers.json"
 FILES = ("modules.json", "sentence_bert_config.json", "1_Pooling/config.json", _PROMPTS)
-_MODES = {"cls": "cls_token", "mean": "mean_tokens", "max": "max_tokens"}
+_MODES: dict[Any, str] = {"cls": "cls_token", "mean": "mean_tokens", "max": "max_tokens"}
 
 
 def read_pooling(path: Path, name: str, positions: int) -> Pooling | None:

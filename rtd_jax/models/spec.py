@@ -13,6 +13,7 @@ from rtd_jax.config.settings import ModelConfig
 from rtd_jax.data.batch import Batch, Params, Vocabulary
 from rtd_jax.errors import UserError
 from rtd_jax.hub.config import HubConfig, number, require
+from rtd_jax.hub.files import Tensors
 from rtd_jax.hub.tensors import Links, TensorLink
 from rtd_jax.nn.attention.choice import AttentionNeeds
 from rtd_jax.nn.attention.mask import Direction
@@ -51,6 +52,7 @@ class NetworkSpec(ABC):
     # For each field, its key in config.json and what transformers assumes in its absence.
     config_keys: ClassVar[dict[str, tuple[str, int | float]]]
     fixed_config: ClassVar[HubConfig]  # choices that transformers offers and we do not
+    generator_file: ClassVar[str | None] = None  # in which a release keeps its generator
 
     vocab_size: int
     layers: int
@@ -186,6 +188,10 @@ class NetworkSpec(ABC):
     def ignores(self, tensor: str) -> bool:
         """Whether releases carry this tensor, and no prediction depends on it."""
         return False
+
+    def released_generator(self, tensors: Tensors) -> Self:
+        """What the tensors of `generator_file` make, beside this discriminator."""
+        raise NotImplementedError
 
     def exported_head(self) -> Head | None:
         """The head of the class that loads this network, or None if transformers has none."""

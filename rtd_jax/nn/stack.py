@@ -42,13 +42,13 @@ def run_blocks(
 
     def turn(x: Array, inputs: Any) -> tuple[Array, None]:
         for like, params, layer in zip(turns[0], *inputs, strict=True):
-            x = _apply(blocks[like], params, x, contexts[like], dropout.at(layer + 1))
+            x = apply_block(blocks[like], params, x, contexts[like], dropout.at(layer + 1))
         return x, None
 
     for layer, block in enumerate(blocks):
         if layer not in turns:
             with jax.named_scope(f"block_{layer}"):
-                x = _apply(block, weights[layer], x, contexts[layer], dropout.at(layer + 1))
+                x = apply_block(block, weights[layer], x, contexts[layer], dropout.at(layer + 1))
         elif layer == 1:  # stacked here, not stored so, or checkpoints would depend on it
             grouped = [[weights[each] for each in layers] for layers in turns]
             stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *grouped)
@@ -73,6 +73,6 @@ def _fresh(block: Block, key: Array) -> Params:
 
 
 @partial(jax.jit, static_argnums=0)
-def _apply(block: Any, params: Params, x: Array, context: Any, dropout: Dropout) -> Array:
+def apply_block(block: Any, params: Params, x: Array, context: Any, dropout: Dropout) -> Array:
     run = jax.checkpoint(block.apply) if block.compute.remat else block.apply
     return run({"params": params}, x, context, dropout)

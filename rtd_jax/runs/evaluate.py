@@ -3,7 +3,8 @@
 import logging
 import tempfile
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -59,7 +60,8 @@ def _on_text(stored: StoredModel, names: list[str], reading: dict[str, Any]) -> 
     return without_nan({"step": stored.run.step if stored.run else None} | figures | remark)
 
 
-class HeldOut(NamedTuple):
+@dataclass(frozen=True)
+class HeldOut:
     """A run's evaluation, as a function of its parameters."""
 
     figures: Evaluation

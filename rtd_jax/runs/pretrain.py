@@ -68,7 +68,7 @@ def pretrain(
         run = stack.enter_context(open_run(workdir, recipe))
 
         # The data, and any model to continue from, in the same tokens.
-        models = load_models(run.earlier, init, init_generator)
+        models = load_models(run.earlier, recipe, init, init_generator)
         recipe = _settled(recipe, run, sources, models)
         start = starting_point(run, recipe, sources, models)
         corpora, tokenizer = start.corpora, start.corpora[0].tokenizer

@@ -55,14 +55,17 @@ class StartingPoint(NamedTuple):
     notes: Metadata
 
 
-def load_models(earlier: RunRecord | None, *given: Location | Loaded | None) -> Models:
+def load_models(
+    earlier: RunRecord | None, recipe: PretrainConfig, *given: Location | Loaded | None
+) -> Models:
     """A resumed run fetches nothing, unless it is given other names, which must then be checked."""
     models = [stored_or_name(each) if each else None for each in given]
     if earlier:
         known = earlier.notes.init, earlier.notes.init_generator
         if [str(x).rstrip("/") for x in known] == [str(x).rstrip("/") for x in models]:
             return Models()
-    return Models(*(load_model(each) if each else None for each in models))
+    samples = recipe.generator.kind in ("trained", "frozen")
+    return Models(*(load_model(each, with_generator=samples) if each else None for each in models))
 
 
 def starting_point(
@@ -86,7 +89,7 @@ def starting_point(
 
     fitted = [x and (with_tokenizer(x, tokenizer) if _changes(recipe) else x) for x in models]
     networks, weights = objective_class(recipe).from_pretrained(recipe, *fitted)
-    init, generator = (each and each.name for each in models)
+    init, generator = (each.name if each else None for each in models)
     # A frozen generator alone leaves the encoder to start from scratch.
     known = models.model.metadata if models.model else Metadata(trained_positions=1)
     notes = Metadata(

@@ -129,10 +129,10 @@ class Embedding(Task):
         repeats = min(-(-_LEAST_PAIRS // len(cases)), 16)
         tokens = np.tile([len(case.places) for case in cases], repeats)
         random = np.random.default_rng(0)
-        sizes = [
+        drawn = [
             random.integers(*x, len(tokens), endpoint=True) for x in (_QUERY_TOKENS, _ANSWER_TOKENS)
         ]
-        sizes = np.minimum(np.minimum(sizes, [-(-tokens // 2), tokens]), self.room(1)).T
+        sizes = np.minimum(np.minimum(drawn, [-(-tokens // 2), tokens]), self.room(1)).T
 
         def draw(seed: int, epoch: int, index: int) -> list[Piece]:
             case, random = cases[index % len(cases)], np.random.default_rng([seed, epoch, index])

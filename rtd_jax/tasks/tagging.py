@@ -186,7 +186,8 @@ class Tagging(Task):
 
     def _read(self, words: Iterable[tuple[int, str]]) -> _Reading:
         """From each word and its place in the text."""
-        ids, firsts, units, spans, count = [np.zeros(0, np.int32)], [], [], [], 0
+        firsts: list[int] = []
+        ids, units, spans, count = [np.zeros(0, np.int32)], [], [], 0
         for start, word in words:
             # Within a text, a word follows a space, which byte-level tokenizers make part of it.
             tokens, own = self._word(" " * bool(firsts), word)
@@ -206,7 +207,8 @@ class Tagging(Task):
         @cache
         def word(space: str, text: str) -> tuple[np.ndarray, dict[int, raw_words.Span]]:
             [(ids, offsets)] = self.tokenizer.encode_with_offsets([space + nfc(text)])
-            ends, units = places_in(space + text)[offsets[:, 1]] - len(space), {}
+            ends = places_in(space + text)[offsets[:, 1]] - len(space)
+            units: dict[int, raw_words.Span] = {}
             for number, (start, stop) in enumerate(raw_words.units(text) or [(0, len(text))]):
                 token = min(int((ends <= start).sum()), len(ids) - 1) if number and len(ids) else 0
                 units[token] = units.get(token, (start, stop))[0], stop

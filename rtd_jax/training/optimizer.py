@@ -144,6 +144,6 @@ def _decay_by_layer(updates: Any, decay: float) -> Any:
     def depth(path: Path) -> int:
         if (block := _block_of(path)) is not None:
             return layers - block
-        return layers + 1 if {"embeddings", "projection"} & set(path) else 0
+        return layers + 1 if re.search("embeddings|projection", "/".join(path)) else 0
 
     return path_aware_map(lambda path, part: optax.tree.scale(decay ** depth(path), part), updates)

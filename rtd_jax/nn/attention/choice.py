@@ -30,6 +30,7 @@ class AttentionNeeds(NamedTuple):
     head_width: int
     dropout: float
     window: int | None = None  # of its local layers, if it has any
+    biased: bool = False  # its scores have terms besides the product of query and key
 
 
 def compute_for(
@@ -63,6 +64,7 @@ def choose_kernel(
     unfit = {each.head_width for each in needs}.difference(head_widths)
     obstacles = {
         "a CPU has no fused kernel": hardware.platform == "cpu",
+        "no fused kernel has this family's relative positions": any(x.biased for x in needs),
         "hardware.attention is plain": hardware.attention != "fused",
         "the fused kernel is for bfloat16": hardware.dtype != "bfloat16",
         f"the row length, {length}, is not a multiple of {multiple}": length % multiple != 0,
