@@ -13,8 +13,11 @@ from rtd_jax.recipes import defaults
 def get_config() -> ConfigDict:
     config = defaults()
     config.model.dropout = 0.0
-    config.objective.update(name="mlm", selection_rate=0.3, softmax_size=1024)
-    config.optimizer.update(name="muon", learning_rate=None, beta2=0.98)
+    # Random tokens cost nothing to draw, and teach a released model as much as a generator's.
+    config.generator.kind = "uniform"
+    config.objective.update(selection_rate=0.3, softmax_size=1024)
+    config.objective.update(discriminator_weight=2.0, correction_weight=1.0)
+    config.optimizer.update(name="adamw", learning_rate=None, beta2=0.98)
     config.train.update(steps=None, batch_size=None, sequence_length=None)
     config.tokenizer.update(transfer=None, kind=None, vocab_size=None, lowercase=None)
     config.evaluation.rows = 128

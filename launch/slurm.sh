@@ -7,7 +7,8 @@ usage() {
 Usage: launch/slurm.sh [--dry-run] [SBATCH_FLAG...] -- pretrain ARGUMENT...
 
 Submits a job that runs one rtd process on each node, with all of that node's GPUs. Five minutes
-before its time limit it saves and is requeued. After a crash it resumes, up to three times.
+before its time limit it saves and is requeued. After a crash or a hang it resumes, up to
+three times.
 
   launch/worker.sh install cuda     once, beforehand; or set RTD_VENV to an environment with rtd
   tail -f rtd-JOB.log               shows the log
@@ -39,7 +40,8 @@ submit() {
   workdir_of "$@" >/dev/null
   rtd=${RTD_VENV:-$checkout/.venv}/bin/rtd
 
-  set -- sbatch "${flags[@]}" "$checkout/launch/slurm.sh" --in-job "$rtd" "$@"
+  set -- sbatch "${flags[@]}" "$checkout/launch/slurm.sh" --in-job \
+    "$checkout/launch/watch.sh" "$rtd" "$@"
   if $dry_run; then
     quoted "$@"
   elif [[ -x $rtd ]]; then

@@ -8,7 +8,7 @@ Usage: launch/tpu_vm.sh run NAME --zone ZONE [OPTION...] -- pretrain ARGUMENT...
        launch/tpu_vm.sh status|logs|stop|delete NAME --zone ZONE [--project ID] [--dry-run]
 
 `run` creates the VM, installs this checkout, starts rtd on every worker, shows the log, and
-resumes after a preemption or a crash. Ctrl-C leaves training running; `run` again rejoins it.
+resumes after a preemption, a crash or a hang. Ctrl-C leaves training running; `run` rejoins it.
 
   --type TYPE          such as v5litepod-8; without it, the VM must exist and is never replaced
   --spot               ask for a spot VM
@@ -32,7 +32,7 @@ readonly REMOTE=rtd_jax_launch # the copy of the checkout, in each worker's home
 readonly ARCHIVE=$REMOTE.tar.gz
 readonly SOURCES=(pyproject.toml README.md configs launch rtd_jax)
 
-action='' name='' zone='' project='' type='' version='' retries=3 poll=30
+action='' name='' zone='' project='' type='' version='' workdir='' retries=3 poll=30
 spot=false durable=false delete=false dry_run=false
 create_flags=() variables=() training=()
 
@@ -78,7 +78,6 @@ set_option() {
 }
 
 check_workdir() {
-  local workdir
   workdir=$(workdir_of ${training[@]+"${training[@]}"}) || exit
   [[ $workdir != *://* ]] || durable=true
   if $durable; then
@@ -151,7 +150,7 @@ install_and_start() {
   say "Installing this checkout on $name, and starting rtd."
   tpu scp "$scratch/$ARCHIVE" "$name:" --worker=all &&
     on_workers "mkdir -p $REMOTE && cd $REMOTE && rm -rf ${SOURCES[*]} && tar -xzf ../$ARCHIVE" &&
-    worker install tpu &&
+    worker install tpu "$workdir" &&
     worker start "${training[@]}"
 }
 
@@ -190,8 +189,20 @@ run() {
       *) say "Waiting: $name is $state." ;;
     esac
     sleep "$poll"
-    state=$(vm_state) || state='out of reach'
+    state=$(vm_state 2>"$scratch/listing") || { require_login && state='out of reach'; }
   done
+}
+
+# No amount of waiting brings a login back, and meanwhile the VM is billed.
+require_login() {
+  cat "$scratch/listing" >&2
+  grep -qiE 'gcloud auth login|reauthenticat|invalid_grant|UNAUTHENTICATED' "$scratch/listing" ||
+    return 0
+  # gcloud gives the same advice when it cannot reach the server that renews its tokens.
+  ! grep -qiE 'Max retries|Connection|timed out|name resolution' "$scratch/listing" || return 0
+  say "gcloud's login has expired, so $name is no longer watched. Run gcloud auth login, and" \
+    "then this command again."
+  leave 1
 }
 
 replace_vm() {

@@ -6,7 +6,8 @@ usage() {
   cat <<'END'
 Usage: launch/worker.sh COMMAND
 
-  install EXTRA          install Python and this checkout into .venv: tpu, cuda, cuda12 or cpu
+  install EXTRA [DIR]    install Python and this checkout into .venv: tpu, cuda, cuda12 or cpu.
+                         Given a run's workdir, take the versions that the run began with
   start ARGUMENT...      start `rtd ARGUMENT...`, which outlives this login
   status                 print idle, running, stopped, lost or "exit STATUS"
   runs ARGUMENT...       print yes if the last start had these arguments, or else no
@@ -22,6 +23,11 @@ checkout=$(cd "$(dirname "$0")/.." && pwd)
 venv=${RTD_VENV:-$checkout/.venv}
 state=$checkout/runs/.worker-$HOSTNAME # hosts may share the checkout
 readonly SECONDS_TO_SAVE=300
+readonly READ_VERSIONS='
+import sys
+from rtd_jax.checkpoints.versions import NAME, Folder
+folder = Folder(sys.argv[1])
+print(folder.read(NAME) if folder.has(NAME) else "", end="")'
 
 fail() {
   echo "Error on $HOSTNAME: $*" >&2
@@ -44,6 +50,11 @@ install() {
   [[ -x $uv ]] || python3 -m pip install --quiet --target "$state/uv" uv
   [[ -x $venv/bin/python ]] || "$uv" venv --quiet --python '>=3.11,<3.14' "$venv"
   "$uv" pip install --quiet --python "$venv/bin/python" --editable "$package"
+  [[ -n ${2:-} ]] || return 0
+  # The workdir may be in a bucket, which takes an installation to read.
+  "$venv/bin/python" -c "$READ_VERSIONS" "$2" >"$state/versions"
+  [[ ! -s $state/versions ]] || (cd "$state" &&
+    "$uv" pip install --quiet --python "$venv/bin/python" --constraint versions --editable "$package")
 }
 
 require_rtd() {
@@ -67,7 +78,7 @@ start() {
   printf '%s\0' "$@" >"$state/arguments"
   (
     trap '' HUP
-    setsid "$venv/bin/rtd" "$@" &
+    setsid bash "$checkout/launch/watch.sh" "$venv/bin/rtd" "$@" &
     echo $! >"$state/pid"
     wait $! && status=0 || status=$?
     echo "exit $status" >"$state/ending"
@@ -112,6 +123,7 @@ stop() {
   is_running || return 0
   touch "$state/stopped"
   kill -TERM "$(<"$state/pid")" 2>/dev/null || true # it may have ended just now
+  kill -CONT "$(<"$state/pid")" 2>/dev/null || true # or a frozen one would not hear it
   if ! flock --shared --wait $SECONDS_TO_SAVE "$state/lock" true; then
     echo "$HOSTNAME: rtd has not stopped in $SECONDS_TO_SAVE s, and is killed." >&2
     kill -KILL -- "-$(<"$state/pid")"

@@ -58,6 +58,8 @@ class Trainer:
         self.venv, self.records = folder / "venv", folder / "records"
         self.records.mkdir()
         write_program(self.venv / "bin/rtd", f"records={shlex.quote(str(self.records))}{TRAINER}")
+        # It is asked only for the versions that a run began with.
+        write_program(self.venv / "bin/python", f"cat {self.records}/versions 2>/dev/null || true")
 
     def plan(self, host, *endings):
         """One exit status for each start, and then 0. "wait" before one holds it until released."""

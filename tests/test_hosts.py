@@ -16,6 +16,7 @@ from runs import (
     wait_until,
 )
 
+import rtd_jax
 from rtd_jax import UserError
 from rtd_jax.training import hosts
 
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.slow
 
 def test_a_signal_to_one_host_stops_both_and_the_same_command_resumes(tmp_path, text_file):
     workdir = tmp_path / "run"
-    settings = {"train_steps": 10**6, "checkpoint_every_steps": 10**6}
+    settings = {"train_steps": 10**6, "checkpoint_every_steps": 10**6, "parallel_mode": "fsdp"}
     command = RTD + pretrain_arguments(text_file, workdir, **LIGHT, **settings)
 
     with two_hosts(command, tmp_path) as processes:
@@ -33,6 +34,10 @@ def test_a_signal_to_one_host_stops_both_and_the_same_command_resumes(tmp_path, 
         outputs = [finish(process, 128 + signal.SIGTERM) for process in processes]
     [step] = saved_steps(workdir)
     assert all(f"saved at step {step}." in output for output in outputs)
+    parts = sorted((workdir / f"checkpoints/{step}").glob("host-*"))
+    sizes = [sum(file.stat().st_size for file in part.rglob("*")) for part in parts]
+    assert len(parts) == 2 and max(sizes) < 2 * min(sizes)
+    assert rtd_jax.load(workdir).params["embeddings"]["tokens"].shape == (512, 32)
     assert ["Prepared" in output for output in outputs] == [True, False]
 
     def kill_one(victim, moment):
@@ -67,3 +72,13 @@ def test_an_incomplete_cluster_is_refused(variables, message, monkeypatch):
         monkeypatch.setenv(name, value)
     with pytest.raises(UserError, match=message):
         hosts.connect.__wrapped__()
+
+
+@pytest.mark.parametrize(("tasks", "devices"), [("2", [0, 1, 2, 3]), ("8", None)])
+def test_under_slurm_a_process_with_a_node_to_itself_takes_all_its_gpus(
+    tasks, devices, monkeypatch
+):
+    job = {"SLURM_NTASKS": tasks, "SLURM_STEP_NUM_NODES": "2", "CUDA_VISIBLE_DEVICES": "0,1,2,3"}
+    for name, value in job.items():
+        monkeypatch.setenv(name, value)
+    assert hosts._whole_slurm_node().get("local_device_ids") == devices

@@ -292,3 +292,22 @@ def test_two_real_workers_resume_on_a_new_vm_after_a_preemption(launch, cloud, t
     assert [line["step"] for line in lines if line["split"] == "train"] == [5, 10, 15, 20]
     assert len(cloud.calls("create")) == 2
     assert cloud.read("vm") is None
+
+
+def test_a_new_vm_gets_the_versions_that_the_run_began_with(launch, cloud, trainer):
+    (trainer.records / "versions").write_text("jax==0.1\n")
+    launch("run", *SPOT).ends(0)
+    for home in cloud.homes():
+        assert "--constraint versions" in (home / "uv-calls").read_text().splitlines()[-1]
+        assert next(home.glob("*/runs/.worker-*/versions")).read_text() == "jax==0.1\n"
+
+
+def test_an_expired_login_ends_the_watch_and_a_lost_network_does_not(training, cloud):
+    launcher = training(*SPOT)
+    advice = (
+        "There was a problem refreshing your current auth tokens: {} Please run: gcloud auth login"
+    )
+    cloud.write("list-errors", [advice.format("Max retries exceeded with url: /token")] * 2)
+    launcher.until(lambda: launcher.output.count("pod is out of reach") == 2)
+    cloud.write("list-errors", [advice.format("Reauthentication failed.")] * 9)
+    launcher.ends(1, "login has expired", "pod is billed")

@@ -3,6 +3,8 @@
 Orbax writes the arrays. It neither notices a flipped bit nor falls back to an older step, so a
 manifest of checksums is written last, and only a checkpoint that matches its manifest counts.
 While a step is being written or deleted, a marker `STEP.unfinished` says that it is not damaged.
+
+Of several hosts, each writes its own part in `STEP/host-N`, and the first then writes the manifest.
 """
 
 import hashlib
@@ -11,6 +13,7 @@ import logging
 import os
 import shutil
 import tempfile
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -19,19 +22,22 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from rtd_jax.checkpoints.parts import joined, leaf_name
 from rtd_jax.config.settings import CheckpointConfig
 from rtd_jax.errors import Unreachable, UserError
 from rtd_jax.storage.folder import Folder, plainly_named, sha256
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2  # which has parts. A lone host writes format 1
 _MANIFEST = "manifest.json"
 _UNFINISHED = ".unfinished"
+_PART = "part.json"
+_PART_SECONDS = 3600  # how long the first host waits for the others
 
 
 class Checkpoints:
-    """The `checkpoints/` folder of a workdir. Only the primary host changes it."""
+    """The `checkpoints/` folder of a workdir. Every host saves, and the primary one tidies."""
 
     def __init__(self, folder: Folder, keep: int = CheckpointConfig.keep) -> None:
         self.folder = folder
@@ -88,7 +94,10 @@ class Checkpoints:
         if self.folder.remote and step != self._verified and (fault := self._fault(step)):
             raise UserError(f"This host's copy of checkpoint {step} is damaged: {fault}.")
         try:
-            return _restore(self.folder.path / str(step))
+            path = self.folder.path / str(step)
+            if hosts := self._manifest(step).get("hosts"):
+                return joined(_restore(path / f"host-{host}") for host in range(hosts))
+            return _restore(path)
         except Exception as error:  # Orbax raises all kinds
             raise UserError(f"Cannot open checkpoint {step} in {self.folder}: {error}") from None
 
@@ -97,11 +106,11 @@ class Checkpoints:
         stored = flatten_dict(self.read(step))
 
         def take(path: Any, shape: Any) -> np.ndarray:
-            value = stored.get(_name(path))
+            value = stored.get(leaf_name(path))
             if value is None or np.shape(value) != shape.shape:
                 raise UserError(
                     f"Checkpoint {step} in {self.folder} is of another run: it has no "
-                    f"{'/'.join(_name(path))} of shape {shape.shape}."
+                    f"{'/'.join(leaf_name(path))} of shape {shape.shape}."
                 )
             return np.asarray(value, shape.dtype)
 
@@ -110,19 +119,20 @@ class Checkpoints:
     def save(
         self, step: int, state: Any, *, lasting: bool = False, best: int | None = None
     ) -> None:
-        """Starts writing a state of NumPy arrays in the background.
+        """Starts writing what `own_part` gave, in the background. Every host must call this.
 
         A lasting checkpoint says so itself, and so survives a resume with other settings.
         """
         self.wait()
-        leaves = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+        leaves = {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
         notes = {"lasting": lasting} | ({} if best is None else {"best": best})
         self._saving = self._writer.submit(self._write, step, unflatten_dict(leaves), notes)
 
-    def check(self) -> None:
-        """Raises the error of a save that has failed, without waiting for one that has not."""
+    def check(self) -> bool:
+        """Whether no save is under way. It raises the error of one that has failed."""
         if self._saving and self._saving.done():
             self.wait()
+        return not self._saving
 
     def wait(self) -> None:
         saving, self._saving = self._saving, None
@@ -130,20 +140,20 @@ class Checkpoints:
             saving.result()
 
     def _write(self, step: int, tree: dict[str, Any], notes: dict[str, Any]) -> None:
-        folder = self.folder / str(step)
+        folder, hosts = self.folder / str(step), jax.process_count()
+        own = folder if hosts == 1 else folder / f"host-{jax.process_index()}"
         try:
             self.folder.write(f"{step}{_UNFINISHED}", "")
-            with _orbax() as checkpointer, plainly_named(self.folder.path) as parent:
-                checkpointer.save(parent / str(step), tree, force=True)
-            _restore(folder.path)  # it counts as saved only if it opens
-            names = Folder(folder.path).files()
-            checksums = {name: sha256(_flushed(folder.path / name)) for name in names}
-            for name in names:
-                folder.push(name)
-            manifest = {"format": FORMAT, "step": step, **notes, "sha256": checksums}
+            manifest = {"format": 1, "step": step, **notes, "sha256": _write_arrays(own, tree)}
+            if hosts > 1:
+                own.write_json(_PART, manifest["sha256"])
+                if jax.process_index():
+                    own.drop_mirror()
+                    return
+                manifest |= {"format": FORMAT, "hosts": hosts, "sha256": _all_parts(folder, hosts)}
             folder.write_json(_MANIFEST, sealed(manifest))
         except Exception as error:  # Orbax raises all kinds
-            self._clear_local(step)
+            shutil.rmtree(own.path, ignore_errors=True)
             if isinstance(error, Unreachable):
                 raise
             cause = str(error).partition(" [")[0]
@@ -210,15 +220,37 @@ class Checkpoints:
         return self.folder / name
 
 
+def _write_arrays(folder: Folder, tree: dict[str, Any]) -> dict[str, str]:
+    """Gives the checksum of each file."""
+    folder.path.parent.mkdir(parents=True, exist_ok=True)
+    with _orbax() as checkpointer, plainly_named(folder.path.parent) as parent:
+        checkpointer.save(parent / folder.path.name, tree, force=True)
+    _restore(folder.path)  # it counts as saved only if it opens
+    checksums = {name: sha256(_flushed(folder.path / name)) for name in Folder(folder.path).files()}
+    for name in checksums:
+        folder.push(name)
+    return checksums
+
+
+def _all_parts(folder: Folder, hosts: int) -> dict[str, str]:
+    """Their checksums, once each host has written them. This thread may use no collective."""
+    checksums, deadline = {}, time.monotonic() + _PART_SECONDS
+    for part in (f"host-{host}" for host in range(hosts)):
+        while not folder.has(f"{part}/{_PART}"):
+            if time.monotonic() > deadline:
+                raise Unreachable(f"{folder}/{part} was not written in time.")
+            time.sleep(0.1)
+        checksums |= {
+            f"{part}/{name}": x for name, x in folder.read_json(f"{part}/{_PART}").items()
+        }
+    return checksums
+
+
 def sealed(manifest: dict[str, Any]) -> dict[str, Any]:
     """The manifest with a checksum of its own fields."""
     fields = {name: value for name, value in manifest.items() if name != "seal"}
     digest = hashlib.sha256(json.dumps(fields, sort_keys=True).encode())
     return fields | {"seal": digest.hexdigest()}
-
-
-def _name(path: Any) -> tuple[str, ...]:
-    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
 def _flushed(path: Path) -> Path:
@@ -250,4 +282,6 @@ def _orbax() -> Any:
     index = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=index, active_processes={index})
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+    # It writes in place, since a mounted bucket cannot rename a folder. Our manifest commits.
+    in_place = ocp.path.atomicity.CommitFileTemporaryPath
+    return ocp.Checkpointer(handler, multiprocessing_options=alone, temporary_path_class=in_place)

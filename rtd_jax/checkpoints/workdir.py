@@ -25,6 +25,7 @@ _WRITTEN = (
     "sentences.json",
     "mistakes.json",
     "report.html",
+    "rtd-versions.txt",
     "checkpoints/",
     "predictions/",
     "profile/",

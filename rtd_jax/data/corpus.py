@@ -4,6 +4,7 @@ import logging
 import mmap
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import UserError
-from rtd_jax.storage.folder import Folder, Location, is_remote, sha256
+from rtd_jax.storage.folder import Folder, Location, cache_dir, cache_room, is_remote, sha256
 
 log = logging.getLogger(__name__)
 
@@ -68,16 +69,44 @@ class Stream:
         filler = np.full(width, sentinels(self.dtype)[0], self.dtype).tobytes()
         indices = np.searchsorted(self._starts, starts, side="right") - 1
         offsets = (starts - self._starts[indices]) * size
-        parts = []
+        ranges = []
         for index, offset in zip(indices.tolist(), offsets.tolist(), strict=True):
             wanted = width * size
             while wanted:  # more than once only where a window runs over the end of a shard
-                if index < len(self.shards):
-                    parts.append(self._map(index)[offset : offset + wanted])
-                else:
-                    parts.append(filler[:wanted])
-                index, offset, wanted = index + 1, 0, wanted - len(parts[-1])
+                left = (
+                    self.shards[index].values * size - offset
+                    if index < len(self.shards)
+                    else wanted
+                )
+                ranges.append((index, offset, offset + min(wanted, left)))
+                index, offset, wanted = index + 1, 0, wanted - min(wanted, left)
+        found = iter(self._read([each for each in ranges if each[0] < len(self.shards)]))
+        parts = [next(found) if n < len(self.shards) else filler[: b - a] for n, a, b in ranges]
         return np.frombuffer(bytearray().join(parts), self.dtype).reshape(len(starts), width)
+
+    def _read(self, ranges: list[tuple[int, int, int]]) -> list[bytes]:
+        if not (ranges and self._is_read_by_ranges):
+            return [self._map(index)[start:stop] for index, start, stop in ranges]
+        found = self.folder.read_ranges([(self.shards[n].name, a, b) for n, a, b in ranges])
+        for data, (index, start, stop) in zip(found, ranges, strict=True):
+            if len(data) != stop - start:
+                raise UserError(f"{self.folder}/{self.shards[index].name} is cut short. {REMEDY}")
+        return found
+
+    @cached_property
+    def _is_read_by_ranges(self) -> bool:
+        """Rows come from all shards in turn, so a cache of only some would fetch without end."""
+        if not self.folder.remote:
+            return False
+        needed = sum(x.values for x in self.shards if not self._is_on_disk(x)) * self.dtype.itemsize
+        if needed <= (room := cache_room()):
+            return False
+        log.warning(
+            f"{self.folder} needs {needed / 1e9:.3g} GB, and {cache_dir()} has room for "
+            f"{room / 1e9:.3g}. So each row is read from there, which is slower and skips the "
+            "checksums. To keep a copy, set RTD_CACHE_DIR to a folder on a larger disk."
+        )
+        return True
 
     def frequencies(self, vocab_size: int) -> np.ndarray:
         """Each token's share of the stream, or of evenly spaced stretches of a long one."""

@@ -22,7 +22,7 @@ from rtd_jax.data.corpus import MANIFEST, UNFINISHED, Shard
 from rtd_jax.data.reading import Passage, ReadLog, read_documents
 from rtd_jax.data.tokenizer import HIGH_UNKNOWN_RATE, Tokenizer
 from rtd_jax.errors import UserError
-from rtd_jax.storage.folder import Folder
+from rtd_jax.storage.folder import Folder, cache_room
 
 logger = logging.getLogger(__name__)
 
@@ -262,6 +262,9 @@ class StreamWriter:
             shard = Shard(corpus.checksum(self._scratch), self._values)
             self._scratch.replace(self._out.path / shard.name)
             self._out.push(shard.name)
+            copies = sum(each.values for each in self._shards) + shard.values
+            if self._out.remote and copies * self._dtype.itemsize > cache_room():
+                (self._out.path / shard.name).unlink()
             self._shards.append(shard)
             self._file, self._values = None, 0
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
-from rtd_jax.errors import UserError, suggest
-from rtd_jax.storage.folder import Folder, is_remote
+from rtd_jax.errors import Unreachable, UserError, suggest
+from rtd_jax.storage.folder import Folder, is_remote, retrying
 
 _SMALL_FILES = [
     "config.json",
@@ -85,12 +85,33 @@ def _copy_from_store(url: str, patterns: list[str]) -> Path:
 def _copy_from_hub(name: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download  # here, since most models are local
 
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
-    except Exception as error:  # its HTTP client's errors share no narrower base with its own
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise UserError(
-            f"There is no folder {name!r}, and no model of that name could be fetched from the "
-            f"Hugging Face Hub ({cause}). Check the spelling and the connection; for a private "
-            "model, run: hf auth login"
-        ) from None
+    def attempt() -> Path:
+        try:
+            return Path(snapshot_download(name, allow_patterns=patterns))
+        except Exception as error:  # its HTTP client's errors share no narrower base with its own
+            fault = _passing_fault(error)
+            cause = str(fault or error).strip().partition("\n")[0].rstrip(".")
+            if fault:
+                raise Unreachable(
+                    f"There is no folder {name!r}, and the Hugging Face Hub does not answer "
+                    f"({cause})."
+                ) from None
+            raise UserError(
+                f"There is no folder {name!r}, and no model of that name could be fetched from the "
+                f"Hugging Face Hub ({cause}). Check the spelling and the connection; for a private "
+                "model, run: hf auth login"
+            ) from None
+
+    return retrying(attempt)
+
+
+def _passing_fault(error: BaseException | None) -> BaseException | None:
+    """A busy hub or a broken connection. The client reports either as a file that is not cached."""
+    while error:
+        status = getattr(getattr(error, "response", None), "status_code", 0)
+        # By name, since the client has changed its HTTP library more than once.
+        kinds = {kind.__name__ for kind in type(error).__mro__}
+        if status in (408, 429) or status >= 500 or "TransportError" in kinds:
+            return error
+        error = error.__cause__
+    return None

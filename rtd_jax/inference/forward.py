@@ -18,6 +18,7 @@ from rtd_jax.models.spec import NetworkSpec
 from rtd_jax.nn.attention.choice import compute_for
 from rtd_jax.nn.layers import ComputeOptions
 from rtd_jax.nn.pooling import pool
+from rtd_jax.training import heartbeat
 from rtd_jax.training.divergence import DIVERGENCE_REMEDY
 
 _SHORTEST_ROW = 64
@@ -72,6 +73,7 @@ class Forward:
             )
             if self._pooling:
                 outputs = _pool(outputs, placed.segments, slots, self._pooling)
+            heartbeat.beat()
             if watch:
                 watch(outputs, placed)
             if not np.isfinite(outputs := np.asarray(outputs, np.float32)).all():

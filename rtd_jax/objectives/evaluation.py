@@ -10,6 +10,7 @@ import numpy as np
 
 from rtd_jax.data.batch import Batch, Params
 from rtd_jax.objectives.objective import PretrainObjective
+from rtd_jax.training import heartbeat
 from rtd_jax.training.parallel import DeviceLayout
 from rtd_jax.training.step import row_keys
 
@@ -69,6 +70,7 @@ class Evaluation:
             swapped, text = self._swap(batch, numbers), self._is_text(batch)
             inputs = jax.tree.map(lambda x: x[own], (batch, swapped, numbers))
             part, detected = jax.device_get(self._forward(params, inputs))
+            heartbeat.beat()
             sums.update({name: float(value) for name, value in part.items()})
             if not detected:
                 continue

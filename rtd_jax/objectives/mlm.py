@@ -91,7 +91,9 @@ class MaskedLanguageModelling(PretrainObjective):
         return cls.from_scratch(config, source.spec), params
 
     def init(self, key: Array) -> Params:
-        return dict(self.model.init(key, jnp.zeros((1, 1), int))["params"])
+        params = dict(self.model.init(key, jnp.zeros((1, 1), int))["params"])
+        params["generator"]["head"] = self._with_priors(params["generator"]["head"])
+        return params
 
     def trained_networks(self, params: Params) -> tuple[TrainedNetwork, None]:
         own = {"embeddings": params["embeddings"]} | params["generator"]

@@ -186,6 +186,16 @@ class PretrainObjective(ABC):
             guesses, originals, masked.used, sampling, logits_at_once=limit, usual_slots=usual
         )
 
+    def _with_priors(self, head: Params) -> Params:
+        """A fresh output layer starts at the tokens' frequencies, where those are known.
+
+        Otherwise a loaded encoder would first be bent to learn them.
+        """
+        if not any(frequencies := np.array(self.vocabulary.frequencies)):
+            return head
+        logs = np.log(frequencies / frequencies.mean() + 1e-3)
+        return head | {"bias": head["bias"].at[: len(logs)].set(logs)}
+
     def _language_model_flops(self, spec: NetworkSpec, *, encodes: bool = True) -> int:
         """Of one forward pass that guesses at the selected positions."""
         length = self.config.train.sequence_length

@@ -126,7 +126,12 @@ class ReplacedTokenDetection(PretrainObjective):
             if self.config.objective.correction_weight:
                 model.discriminator.correct(model.discriminator.encode(tokens))
 
-        return dict(self.model.init(key, jnp.zeros((1, 1), int), method=use_every_layer)["params"])
+        params = dict(
+            self.model.init(key, jnp.zeros((1, 1), int), method=use_every_layer)["params"]
+        )
+        if head := params["discriminator"].get("correction"):
+            params["discriminator"]["correction"] = self._with_priors(head)
+        return params
 
     def summarize(self, sums: Mapping[str, float]) -> dict[str, float]:
         def ratio(top: str, bottom: str) -> float:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from rtd_jax.checkpoints import workdir
 from rtd_jax.checkpoints.metrics import MetricsLine, MetricsLog, without_nan
 from rtd_jax.checkpoints.saving import Checkpoints
+from rtd_jax.checkpoints.versions import keep_versions
 from rtd_jax.checkpoints.workdir import RunRecord
 from rtd_jax.config.combinations import as_settled
 from rtd_jax.config.settings import PretrainConfig, RunConfig
@@ -122,6 +123,7 @@ class Run:
     def _describe(self, record: RunRecord, tokenizer: Tokenizer) -> None:
         """Writes the record, and the tokenizer unless a checkpoint already relies on it."""
         workdir.write_record(self.folder, record)
+        keep_versions(self.folder, resumes=bool(self.earlier))
         stored = self.folder / "tokenizer"
         if not self.earlier or not stored.files():
             stored.path.mkdir(parents=True, exist_ok=True)

@@ -12,14 +12,16 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rtd_jax.errors import Unreachable, UserError
 
 Location = str | os.PathLike[str]
+
+Result = TypeVar("Result")
 
 RETRY_SECONDS = (1.0, 4.0, 15.0)
 
@@ -100,7 +102,9 @@ class Folder:
         """The names of all files, at any depth."""
         if self.remote:
             found = self._ask("find", f"{self._prefix}/", on_error=_raise_unless_absent)
-            return sorted(name.removeprefix(f"{self._prefix}/") for name in found)
+            # Consoles and Cloud Storage FUSE leave an empty object `folder/` for each folder.
+            names = (name.removeprefix(f"{self._prefix}/") for name in found)
+            return sorted(name for name in names if name and not name.endswith("/"))
         # Unlike `Path.rglob`, this bears with a folder that a running save renames meanwhile.
         listed = (Path(root, name) for root, _, names in os.walk(self.path) for name in names)
         paths = (path for path in listed if path.is_file())
@@ -138,6 +142,16 @@ class Folder:
             data = (self.path / name).read_bytes()
         return data.decode("utf-8-sig", errors="replace")
 
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
+        """The bytes from a start to a stop in each of some remote files, all asked for at once."""
+        names, starts, stops = map(list, zip(*ranges, strict=True))
+        paths = [f"{self._prefix}/{name}" for name in names]
+        found = self._ask("cat_ranges", paths, starts, stops)
+        return [  # some stores give their errors in place of the bytes
+            each if isinstance(each, bytes) else self._ask("cat_file", path, start, stop)
+            for each, path, start, stop in zip(found, paths, starts, stops, strict=True)
+        ]
+
     def write(self, name: str, text: str) -> None:
         """Replaces a file at once: a reader sees the old text or the new, never a part."""
         with replacing(self.path / name) as scratch:
@@ -156,14 +170,14 @@ class Folder:
     def remove(self, name: str) -> None:
         """Deletes a file, if it exists."""
         if self.remote and self.has(name):
-            self._ask("rm_file", f"{self._prefix}/{name}")
+            self._delete(name)
         (self.path / name).unlink(missing_ok=True)
 
     def clear(self) -> None:
         """Deletes the folder and all that is in it."""
         if self.remote:
             for name in self.files():
-                self._ask("rm_file", f"{self._prefix}/{name}")
+                self._delete(name)
         if self.path.exists():
             shutil.rmtree(self.path)
 
@@ -175,7 +189,7 @@ class Folder:
     def move_to(self, other: "Folder") -> None:
         """Renames the folder. In an object store that is a copy and a deletion, not one act."""
         other.drop_mirror()
-        self.pull_all().rename(other.path)
+        shutil.move(self.pull_all(), other.path)  # which copies where folders cannot be renamed
         other.push_all()
         self.clear()
 
@@ -184,20 +198,55 @@ class Folder:
         if self.path.is_file() or self.files():
             raise UserError(f"{self} exists and is not empty. Choose another place, or remove it.")
 
-    def _ask(self, operation: str, *arguments: str, **options: Any) -> Any:
+    def _delete(self, name: str) -> None:
+        with suppress(FileNotFoundError):  # as when a first try got through, and its answer did not
+            self._ask("rm_file", f"{self._prefix}/{name}")
+
+    def _ask(self, operation: str, *arguments: Any, **options: Any) -> Any:
         """Calls the store, again if need be. Stores raise all kinds of errors, so we sort them."""
-        pauses = list(RETRY_SECONDS)
-        while True:
+
+        def attempt() -> Any:
             try:
                 return getattr(self._store, operation)(*arguments, **options)
             except (FileNotFoundError, NotADirectoryError):
+                if operation in ("find", "put_file"):
+                    require_bucket(self.location)
                 raise
             except Exception as error:
                 if _needs_mending(error):
                     raise UserError(f"Cannot use {self}: {error}") from error
-                if not pauses:
-                    raise Unreachable(f"{self} does not answer: {error}") from error
-                time.sleep(pauses.pop(0))
+                raise Unreachable(f"{self} does not answer: {error}") from error
+
+        return retrying(attempt)
+
+
+def retrying(attempt: Callable[[], Result]) -> Result:
+    """Tries again, after ever longer pauses, while a service is `Unreachable`."""
+    for pause in RETRY_SECONDS:
+        with suppress(Unreachable):
+            return attempt()
+        time.sleep(pause)
+    return attempt()
+
+
+def require_bucket(url: str) -> None:
+    """Listing or writing in Cloud Storage fails as "not found" only if the bucket is not there."""
+    if url.startswith(("gs://", "gcs://")):
+        store, prefix = open_store(url)
+        try:
+            store.ls(bucket := prefix.partition("/")[0])
+        except FileNotFoundError:
+            raise UserError(f"There is no bucket gs://{bucket}. Check its spelling.") from None
+
+
+def cache_room() -> float:
+    """The bytes that a copy of a corpus may take. A fifth of the free ones stay free."""
+    existing = next(path for path in (cache_dir(), *cache_dir().parents) if path.exists())
+    try:
+        most = float(os.environ.get("RTD_CACHE_GB") or "inf") * 1e9
+    except ValueError:
+        raise UserError("RTD_CACHE_GB must be a number of gigabytes.") from None
+    return min(most, 0.8 * shutil.disk_usage(existing).free)
 
 
 def _needs_mending(error: Exception) -> bool:

@@ -5,12 +5,13 @@ import fcntl
 import json
 import logging
 import os
+import re
 import socket
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from rtd_jax.errors import UserError
 from rtd_jax.storage.folder import Folder
@@ -24,33 +25,29 @@ RENEW_SECONDS = 10.0  # a lease that misses three renewals belongs to a dead run
 @contextmanager
 def locked(folder: Folder) -> Iterator[Callable[[], None]]:
     """Holds the workdir. Yields a check that raises if another run has since taken it over."""
-    if not folder.remote:
-        folder.path.mkdir(parents=True, exist_ok=True)
-        with (folder.path / _NAME).open("a") as file:
-            if _flock(file.fileno(), folder):  # the system frees it when the process dies
-                yield lambda: None
-                return
-    with _leased(folder) as check:
-        yield check
+    with ExitStack() as stack:
+        # flock answers at once and ends with its process, but on GPFS or a mounted bucket it holds
+        # only within one machine. The lease holds across them.
+        if not folder.remote:
+            folder.path.mkdir(parents=True, exist_ok=True)
+            _flock(stack.enter_context((folder.path / _NAME).open("a")).fileno(), folder)
+        yield stack.enter_context(_leased(folder))
 
 
-def _flock(descriptor: int, folder: Folder) -> bool:
-    """False where the file system has no locks."""
+def _flock(descriptor: int, folder: Folder) -> None:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise _in_use(folder) from None
     except OSError as error:
-        if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
-            return False
-        raise
-    return True
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):  # it has no locks
+            raise
 
 
 @contextmanager
 def _leased(folder: Folder) -> Iterator[Callable[[], None]]:
     """A file that its holder keeps rewriting. It needs no lock, and no clock that hosts share."""
-    if lease := _read(folder):
+    if (lease := _read(folder)) and (folder.remote or not _has_died_here(lease)):
         log.info(f"Waiting up to {3 * RENEW_SECONDS:.0f} s to see if {folder} is still in use.")
         for _ in range(30):
             time.sleep(RENEW_SECONDS / 10)
@@ -63,7 +60,7 @@ def _leased(folder: Folder) -> Iterator[Callable[[], None]]:
     released, lost = threading.Event(), threading.Event()
 
     def renew() -> None:
-        folder.write(_NAME, json.dumps({"owner": owner, "renewed": time.time()}))
+        folder.write(_lease_name(folder), json.dumps({"owner": owner, "renewed": time.time()}))
 
     def is_ours() -> bool:
         lease = _read(folder)
@@ -82,7 +79,9 @@ def _leased(folder: Folder) -> Iterator[Callable[[], None]]:
             raise UserError(f"Another run has taken over {folder}, so this one stops.")
 
     renew()
-    time.sleep(RENEW_SECONDS / 10)  # of two runs that start together, the later writer goes on
+    # Of two runs that start together, the later writer goes on. The other stops here, or else at
+    # its first renewal.
+    time.sleep(RENEW_SECONDS / (10 if folder.remote else 200))
     if not is_ours():
         raise _in_use(folder)
     renewals = threading.Thread(target=keep_renewing, daemon=True)
@@ -93,12 +92,27 @@ def _leased(folder: Folder) -> Iterator[Callable[[], None]]:
         released.set()
         renewals.join()
         if is_ours():
-            folder.remove(_NAME)
+            folder.remove(_lease_name(folder))
+
+
+def _lease_name(folder: Folder) -> str:
+    """Rewriting the file of a flock would free it."""
+    return _NAME if folder.remote else "run.lease"
+
+
+def _has_died_here(lease: str) -> bool:
+    """A killed run of this machine need not be waited for."""
+    owner = re.search(rf'"{re.escape(socket.gethostname())}, process (\d+),', lease)
+    try:
+        os.kill(int(owner[1]) if owner else os.getpid(), 0)
+    except OSError as error:
+        return error.errno == errno.ESRCH
+    return False
 
 
 def _read(folder: Folder) -> str:
     try:
-        return folder.read(_NAME)
+        return folder.read(_lease_name(folder))
     except FileNotFoundError:
         return ""
 

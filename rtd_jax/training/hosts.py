@@ -28,18 +28,39 @@ def connect() -> None:
     coordinator = os.environ.get("RTD_COORDINATOR")
     if not coordinator or jax.distributed.is_initialized():
         return
-    options = {} if coordinator == "auto" else _stated_cluster(coordinator)
+    options = _whole_slurm_node() if coordinator == "auto" else _stated_cluster(coordinator)
     # The loop handles SIGTERM itself, in the same way on one host and on many.
     jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT_SECONDS, **options)
     except ValueError as error:  # a failure to connect is no mistake, and is worth another try
+        remedy = (
+            " JAX finds its hosts only on a Cloud TPU VM, under Slurm, Open MPI or Kubernetes. "
+            "Elsewhere, set RTD_COORDINATOR=HOST:PORT, RTD_PROCESS_COUNT and RTD_PROCESS_ID."
+        )
         raise UserError(
             f"Cannot join the hosts at RTD_COORDINATOR={coordinator}: {error}"
+            + remedy * (coordinator == "auto")
         ) from None
     if jax.default_backend() == "cpu":
         # Only the first host writes the cache, and a cached program hangs beside a fresh one.
         jax.config.update("jax_enable_compilation_cache", False)
+
+
+def _whole_slurm_node() -> dict[str, Any]:
+    """Under Slurm, JAX gives each process one GPU, even where it has the node to itself."""
+    tasks, nodes, gpus, chosen = (
+        os.environ.get(name, "")
+        for name in (
+            "SLURM_NTASKS",
+            "SLURM_STEP_NUM_NODES",
+            "CUDA_VISIBLE_DEVICES",
+            "JAX_LOCAL_DEVICE_IDS",
+        )
+    )
+    if not (tasks and tasks == nodes and gpus) or chosen:
+        return {}
+    return {"local_device_ids": list(range(gpus.count(",") + 1))}
 
 
 def _stated_cluster(coordinator: str) -> dict[str, Any]:

@@ -13,10 +13,12 @@ from enum import IntEnum
 from typing import Protocol
 
 from rtd_jax.checkpoints.metrics import MetricsLine, MetricsLog
+from rtd_jax.checkpoints.parts import Arrays, own_part
 from rtd_jax.checkpoints.saving import Checkpoints
 from rtd_jax.config.settings import RunConfig
 from rtd_jax.data.batch import Batch, Params
 from rtd_jax.errors import Interrupted, UserError
+from rtd_jax.training import heartbeat
 from rtd_jax.training.divergence import DIVERGENCE_REMEDY, has_diverged
 from rtd_jax.training.hosts import is_primary, on_all, on_primary
 from rtd_jax.training.profiling import ProfileWindow
@@ -75,20 +77,21 @@ class Loop:
         self._saved_at = time.monotonic()
         self._warned: set[str] = set()
         self._best: MetricsLine | None = None  # the held-out figures of the best step so far
-        self._unsaved_best: TrainState | None = None  # it waits on the host for the next save
+        self._unsaved_best: Arrays | None = None  # it waits on the host for the next save
 
     def run(self, state: TrainState) -> tuple[TrainState, MetricsLine]:
         """Trains to the last step. Gives the state there, and its held-out figures."""
         job, config, trainer = self.job, self.job.config, self.job.trainer
         step, heldout = int(state.step), None
         rows = trainer.layout.own_rows(trainer.rows)
-        with self._catching_signals(), self._finishing_saves():
+        with self._catching_signals(), heartbeat.beating(), self._finishing_saves():
             if job.keep_best_by and step:
                 self._best = on_primary(lambda: self._stored_best(step))
             if job.evaluates_first and not step:
                 self._evaluate(step, state)
-            if not trainer.steps and not self.checkpoints.steps():  # a run that only transfers
+            if not trainer.steps and on_all(not self.checkpoints.steps()):  # it only transfers
                 self._save(step, state, lasting=False)
+                self._await_saves()
             while step < trainer.steps:
                 self.profile.reach(step, state)
                 batches = [job.batches(each, rows) for each in self._next_call(step)]
@@ -115,7 +118,7 @@ class Loop:
                 if ends or (healthy and (saves or request)):
                     self._save(step, state, lasting)
                 if ends:
-                    on_primary(self.checkpoints.wait)  # no host may leave while the first writes
+                    self._await_saves()  # no host may leave while another writes
                     break
         if step < trainer.steps:
             raise Interrupted(step, self._signal or signal.SIGTERM)
@@ -151,6 +154,7 @@ class Loop:
             before, call = self._unread.popleft()
             reports = self.job.trainer.read(call)
             self._interval.add(reports)
+            heartbeat.beat()
             self.monitor.advance(before + len(reports))
             request = max(request, int(reports[0].request))
             for step, report in enumerate(reports, before + 1):
@@ -199,7 +203,7 @@ class Loop:
             self.monitor.show(line)
         heldout = self._sound({"step": step} | figures)
         if self.job.keep_best_by and on_all(not is_primary() or self._beats_best(heldout)):
-            self._best, self._unsaved_best = heldout, self.job.trainer.layout.to_host(state)
+            self._best, self._unsaved_best = heldout, own_part(state)
         return heldout
 
     def _beats_best(self, heldout: MetricsLine) -> bool:
@@ -217,17 +221,24 @@ class Loop:
         return heldout
 
     def _save(self, step: int, state: TrainState, lasting: bool) -> None:
-        self.checkpoints.wait()  # or the host would hold two copies
+        self._await_saves()  # or the host would hold two copies
         best, waiting = self._best["step"] if self._best else None, self._unsaved_best
-        arrays = waiting if waiting and best == step else self.job.trainer.layout.to_host(state)
-        if has_diverged(arrays.params):
+        arrays = waiting if waiting and best == step else own_part(state)
+        if not on_all(not has_diverged(arrays.get("params", {}))):
             raise _diverged(step, "its weights have blown up")
         if self.metrics:
             self.metrics.publish()  # first, so that no checkpoint is ahead of the record
-            if waiting and waiting is not arrays:
-                self.checkpoints.save(int(waiting.step), waiting, best=best)
-            self.checkpoints.save(step, arrays, lasting=lasting, best=best)
+        if waiting and best is not None and best != step:
+            if on_all(best not in self.checkpoints.steps()):
+                self.checkpoints.save(best, waiting, best=best)
+            self._await_saves()
+        self.checkpoints.save(step, arrays, lasting=lasting, best=best)
         self._saved_at, self._unsaved_best = time.monotonic(), None
+
+    def _await_saves(self) -> None:
+        """Of all hosts. They keep meeting, since one long collective would time out."""
+        while not on_all(self.checkpoints.check()):
+            time.sleep(0.02)
 
     @contextmanager
     def _finishing_saves(self) -> Iterator[None]:

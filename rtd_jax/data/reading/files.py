@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 from rtd_jax.data.reading.log import Origin, ReadLog
 from rtd_jax.errors import UserError, suggest
-from rtd_jax.storage.folder import is_remote, open_store
+from rtd_jax.storage.folder import is_remote, open_store, require_bucket
 
 # What systems and editors leave beside people's files.
 _HIDDEN = re.compile(r"\..*|~\$.*|.*~|__MACOSX|desktop\.ini|Thumbs\.db", re.IGNORECASE)
@@ -29,13 +29,15 @@ class File:
     name: str  # what messages call it
     location: str  # a local path or a URL
     named: bool = True  # False if it was only found, in a folder or by a glob
+    glimpsed: bool = False  # only its start is read, which a store can then send in one request
 
     def open(self) -> BinaryIO:
         """The bytes as stored, in a stream that can seek."""
         try:
             if is_remote(self.location):
                 store, path = open_store(self.location)
-                return store.open(path, "rb")
+                at_once = {"cache_type": "readahead", "block_size": 2**18} if self.glimpsed else {}
+                return store.open(path, "rb", **at_once)
             return Path(self.location).open("rb")
         except OSError as error:
             raise _unreadable(self.name, error) from None
@@ -112,7 +114,11 @@ def _remote_files(url: str, log: ReadLog) -> Iterator[File]:
         yield File(url, url)
         return
     names = store.glob(path) if _WILDCARD.search(path) else [path]
-    found = {file for name in names for file in store.find(name)}
+    try:
+        found = {file for name in names for file in store.find(name) if not file.endswith("/")}
+    except FileNotFoundError:
+        require_bucket(url)
+        raise
     root = _WILDCARD.split(path)[0].rpartition("/")[0]
     for name in sorted(found, key=lambda name: name.split("/")):
         address = store.unstrip_protocol(name)

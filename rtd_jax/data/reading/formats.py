@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 from rtd_jax.config.settings import Format, ReadConfig
@@ -53,7 +54,7 @@ def _binary(file: File) -> UserError:
 
 
 def _detect(file: File, config: ReadConfig) -> Format | None:
-    head = compression.first_bytes(file)
+    head = compression.first_bytes(file := replace(file, glimpsed=True))
     if head.startswith(b"PAR1\x15") or (
         head.startswith(ARROW_START) and file.name.endswith(".arrow")
     ):

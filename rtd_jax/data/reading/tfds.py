@@ -159,7 +159,8 @@ def _find_prepared(name: str, version: str | None, config: ReadConfig) -> Folder
     place = shlex.quote(str(root if root.remote else root.path))
     raise UserError(
         f"tfds:{full_name} is not prepared in {root}. If it is elsewhere, name that folder with "
-        f"{option('tfds_dir', 'DIR')}. Or prepare it:\n"
+        f"{option('tfds_dir', 'DIR')}. Or prepare it, which needs TensorFlow:\n"
+        "  pip install tensorflow\n"
         f"  tfds build {full_name} --data_dir={place} --file_format=array_record"
     )
 

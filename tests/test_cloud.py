@@ -1,0 +1,188 @@
+"""Buckets through the real gcsfs and an emulator, and a hub that fails, both on loopback."""
+
+import errno
+import os
+import shutil
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import fsspec
+import huggingface_hub
+import numpy as np
+import pytest
+from bucket import emulated_bucket
+from launching import LAUNCH
+from runs import assert_identical, light_arguments
+from word_corpus import make_corpus
+
+from rtd_jax import UserError
+from rtd_jax.checkpoints.saving import Checkpoints
+from rtd_jax.config.settings import ReadConfig
+from rtd_jax.data.corpus import Corpus
+from rtd_jax.data.reading import describe_sources, digest
+from rtd_jax.errors import Unreachable
+from rtd_jax.hub.downloads import fetch
+from rtd_jax.storage import lock
+from rtd_jax.storage.folder import Folder, open_store
+
+
+@pytest.fixture
+def gcs(tmp_path, monkeypatch):
+    with emulated_bucket() as bucket:
+        for name, value in (
+            bucket.environment | {"RTD_CACHE_DIR": str(tmp_path / "cache")}
+        ).items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setitem(
+            fsspec.config.conf, "gs", {"token": "anon", "skip_instance_cache": True}
+        )
+        yield bucket
+
+
+def test_the_placeholders_of_folders_are_no_files(gcs):
+    store, _ = open_store(gcs.url)
+    for name in ("run/", "run/inner/", "run/inner/a.txt"):
+        store.pipe_file(f"emulated/{name}", b"Some text." * name.endswith(".txt"))
+    folder = Folder(f"{gcs.url}/run")
+    assert folder.files() == ["inner/a.txt"]
+    assert describe_sources([str(folder)], ReadConfig()) == describe_sources(
+        [f"{folder}/inner/a.txt"], ReadConfig()
+    )
+    folder.remove("inner/a.txt")
+    folder.require_empty()
+
+
+def test_a_deletion_whose_answer_was_lost_is_done(gcs):
+    (folder := Folder(gcs.url) / "run").write("a.txt", "text")
+    gcs.lost_deletes = 1
+    folder.clear()
+    assert sum(each.startswith("DELETE") for each in gcs.requests) == 2 and not folder.files()
+
+
+def test_a_misspelt_bucket_is_named(gcs):
+    for use in (Folder("gs://typo/run").files, lambda: Folder("gs://typo/run").write("a", "b")):
+        with pytest.raises(UserError, match="There is no bucket gs://typo"):
+            use()
+    with pytest.raises(UserError, match="There is no bucket gs://typo"):
+        describe_sources(["gs://typo/texts"], ReadConfig())
+
+
+def test_a_remote_files_digest_is_the_local_ones_in_few_requests(gcs, text_file, monkeypatch):
+    (folder := Folder(gcs.url) / "texts").write("a.txt", text_file.read_text())
+    gcs.requests.clear()
+    assert describe_sources([str(folder)], ReadConfig()) == describe_sources(
+        [str(text_file)], ReadConfig()
+    )
+    assert sum("alt=media" in each for each in gcs.requests) == 3  # its start twice, and all
+    monkeypatch.setattr(digest, "_BUDGET", 1)  # so that it is sampled
+    assert describe_sources([str(folder)], ReadConfig()) == describe_sources(
+        [str(text_file)], ReadConfig()
+    )
+
+
+def test_a_corpus_that_does_not_fit_the_cache_is_read_by_ranges(gcs, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("rtd_jax.data.preparing.SHARD_VALUES", 100)
+    make_corpus(tmp_path, [list(range(5, 5 + n)) for n in range(20, 60)])
+    remote = Folder(gcs.url) / "corpus"
+    shutil.copytree(tmp_path / "corpus", remote.path)
+    remote.push_all()
+    remote.drop_mirror()
+
+    monkeypatch.setenv("RTD_CACHE_GB", "0.000001")
+    starts, stream = np.arange(0, 1700, 61), Corpus.open(remote).train
+    expected = Corpus.open(Folder(tmp_path / "corpus")).train.windows(starts, 62)
+    np.testing.assert_array_equal(stream.windows(starts, 62), expected)
+    assert len(stream.shards) > 5 and not list(remote.path.glob("*.bin"))
+    assert "RTD_CACHE_DIR" in caplog.text
+
+
+def test_checkpoints_need_no_renaming_of_folders(tmp_path, monkeypatch):
+    """As on Cloud Storage FUSE, which by default refuses that."""
+    rename = os.rename
+
+    def files_only(source, *arguments, **options):
+        if Path(source).is_dir():
+            raise OSError(errno.EMFILE, "Too many open files")
+        rename(source, *arguments, **options)
+
+    for name in ("rename", "replace"):
+        monkeypatch.setattr(os, name, files_only)
+    checkpoints, state = Checkpoints(Folder(tmp_path)), {"weights": np.arange(4.0)}
+    for step in (1, 2):
+        checkpoints.save(step, state)
+    checkpoints.wait()
+    (tmp_path / "2/manifest.json").write_text("damaged")
+    assert checkpoints.latest_sound(tidy=True) == 1 and (tmp_path / "2.damaged").is_dir()
+    assert_identical(checkpoints.read(1), state)
+
+
+def test_a_workdir_is_held_against_nodes_that_its_flock_does_not_reach(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "RENEW_SECONDS", 0.2)
+    with lock.locked(Folder(tmp_path)):
+        monkeypatch.setattr(lock.fcntl, "flock", lambda *_: None)
+        monkeypatch.setattr(lock.socket, "gethostname", lambda: "another-node")
+        with pytest.raises(UserError, match="in use"), lock.locked(Folder(tmp_path)):
+            pass
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "tries"),
+    [(429, Unreachable, 3), (503, Unreachable, 3), (404, UserError, 1)],
+)
+def test_a_hub_that_is_busy_is_tried_again_and_is_not_the_users_mistake(
+    status, error, tries, tmp_path, monkeypatch
+):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(status)
+
+    asked, download = [], huggingface_hub.snapshot_download
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+
+        def from_loopback(name, **options):
+            asked.append(name)
+            endpoint = f"http://127.0.0.1:{server.server_port}"
+            return download(name, endpoint=endpoint, cache_dir=tmp_path, token=False, **options)
+
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", from_loopback)
+        monkeypatch.setattr("rtd_jax.storage.folder.RETRY_SECONDS", (0, 0))
+        with pytest.raises(error, match=str(status)):
+            fetch("me/model")
+        server.shutdown()
+    assert len(asked) == tries
+
+
+@pytest.mark.parametrize(
+    ("script", "status"),
+    [
+        ('echo 1 >"$RTD_HEARTBEAT"; kill -STOP $$', -9),
+        ('sleep 1.6; echo 1 >"$RTD_HEARTBEAT"; : >"$RTD_HEARTBEAT"; exit 7', 7),
+        ('for n in {1..16}; do echo $n >"$RTD_HEARTBEAT"; sleep 0.1; done', 0),
+    ],
+    ids=["frozen", "not yet training", "training"],
+)
+@pytest.mark.slow
+def test_only_a_run_whose_steps_have_stopped_is_killed(script, status):
+    command, variables = [LAUNCH / "watch.sh", "bash", "-c", script], {"RTD_STALL_SECONDS": "1"}
+    ended = subprocess.run(command, env=os.environ | variables, capture_output=True, timeout=240)
+    assert (ended.returncode, b"made no step" in ended.stderr) == (status, status < 0)
+
+
+@pytest.mark.slow
+def test_a_run_beats_while_it_trains_and_notes_its_versions(rtd, text_file, tmp_path, monkeypatch):
+    beats, save, workdir = [], Checkpoints.save, tmp_path / "run"
+    monkeypatch.setenv("RTD_HEARTBEAT", str(heart := tmp_path / "heart"))
+    monkeypatch.setattr(
+        Checkpoints, "save", lambda *x, **y: [beats.append(heart.read_text()), save(*x, **y)]
+    )
+    assert rtd(*light_arguments(text_file, workdir))[0] == 0
+    assert all(beats) and len(beats) == 2 and not heart.read_text()
+
+    versions = workdir / "rtd-versions.txt"
+    assert f"\nnumpy=={np.__version__}\n" in versions.read_text()
+    versions.write_text("jax==0.1\n")
+    assert "began with jax 0.1" in rtd(*light_arguments(text_file, workdir))[2]
+    assert versions.read_text() == "jax==0.1\n"
