@@ -18,14 +18,17 @@ trap 'cat "$scratch"/rtd-*.log || tail "$scratch"/*.log; rm -rf "$scratch"' EXIT
 cd "$scratch"
 export RTD_VENV SLURM_CONF=$scratch/slurm.conf RTD_CACHE_DIR=$scratch/cache
 ip link set lo up
-hostname localhost
+ip address add 127.0.0.2/8 dev lo # with only 127.0.0.1, names do not resolve to IPv4
+printf '127.0.0.1 localhost first\n127.0.0.2 second\n' >hosts
+mount --bind hosts /etc/hosts # seen only in this script's namespace
+hostname first
 
 mungekey --create --keyfile=key
 munged --force --key-file="$scratch/key" --socket="$scratch/munge" --pid-file="$scratch/munge.pid" \
   --log-file="$scratch/munge.log" --seed-file="$scratch/seed"
 cat >slurm.conf <<END
 ClusterName=local
-SlurmctldHost=localhost(127.0.0.1)
+SlurmctldHost=first
 AuthInfo=socket=$scratch/munge
 StateSaveLocation=$scratch/state
 SlurmdSpoolDir=$scratch/spool-%n
@@ -35,13 +38,13 @@ SlurmctldLogFile=$scratch/control.log
 SlurmdLogFile=$scratch/%n.log
 ProctrackType=proctrack/linuxproc
 MpiDefault=none
-NodeName=localhost NodeHostname=localhost NodeAddr=127.0.0.1 Port=17001 CPUs=1
-NodeName=second NodeHostname=localhost NodeAddr=127.0.0.1 Port=17002 CPUs=1
+CommunicationParameters=NoInAddrAny
+NodeName=first,second CPUs=1
 PartitionName=all Nodes=ALL Default=YES
 END
 slurmctld
-slurmd -N localhost
-slurmd -N second
+slurmd
+unshare --uts sh -c 'hostname second && slurmd'
 
 # until_true WHAT COMMAND...
 until_true() {

@@ -2,15 +2,21 @@
 
 import re
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import jax
+import numpy as np
 import pytest
+from hub_models import reference, save
 from runs import TESTS
 
+import rtd_jax
+from rtd_jax.checkpoints.metadata import Metadata, Pooling
 from rtd_jax.cli.arguments import parser
 from rtd_jax.config.parsing import flatten
 from rtd_jax.config.settings import FinetuneConfig, PretrainConfig
+from rtd_jax.inference.export import export
+from rtd_jax.inference.loading import load_model
 
 ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -33,8 +39,8 @@ def section(page, heading):
     ids=["pretrain", "finetune"],
 )
 def test_every_setting_is_documented_and_no_other(heading, schema):
-    reference = ROOT / "docs/reference.md"
-    tables = section(reference, "### Settings of every run") + section(reference, heading)
+    page = ROOT / "docs/reference.md"
+    tables = section(page, "### Settings of every run") + section(page, heading)
     first_cells = " ".join(re.findall(r"^\| (`.*?) \|", tables, re.MULTILINE))
     assert sorted(re.findall("`(.*?)`", first_cells)) == sorted(dict(flatten(asdict(schema()))))
 
@@ -69,3 +75,24 @@ def test_the_loop_of_ones_own_runs():
     names["tokens"] = names["jnp"].where(names["real"], names["tokens"], 7)  # other padding
     again = jax.jit(names["loss"])(names["variables"], jax.random.key(2))
     assert float(again) == pytest.approx(float(names["value"]), rel=1e-6)
+
+
+@pytest.mark.slow
+def test_the_notebook_and_serving_recipes_run_and_agree_with_us(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save(reference("BertModel", num_hidden_layers=1), tmp_path / "runs/tiny")
+    page, names, texts = ROOT / "docs/models.md", {}, ["A fine film.", "A dull film."]
+    exec(*blocks(section(page, "## Work in a notebook"), "python"), names)
+    assert names["scores"]["accuracy"] == 1
+    names["classifier"].export("my-classifier")
+    stored = load_model("runs/tiny")
+    export(replace(stored, metadata=Metadata(pooling=Pooling("mean", True, 40))), "my-search-model")
+
+    for recipe in blocks(section(page, "## Serve a model"), "python"):
+        exec(recipe, names)
+    assert [each["label"] for each in names["labels"]] == ["good", "bad"]
+    np.testing.assert_allclose(
+        names["vectors"], rtd_jax.load("my-search-model").embed(texts), atol=1e-5
+    )
+    expected = list(names["classifier"].predict(texts[0])["probabilities"].values())
+    np.testing.assert_allclose(jax.nn.softmax(names["logits"][0]), expected, atol=1e-4)

@@ -5,6 +5,8 @@ manifest of checksums is written last, and only a checkpoint that matches its ma
 While a step is being written or deleted, a marker `STEP.unfinished` says that it is not damaged.
 
 Of several hosts, each writes its own part in `STEP/host-N`, and the first then writes the manifest.
+A part is a safetensors file. Orbax writes a host's own arrays only on the first host, and its way
+for several needs one folder that all of them share, which their mirrors of a bucket are not.
 """
 
 import hashlib
@@ -20,6 +22,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from rtd_jax.checkpoints.parts import joined, leaf_name
@@ -32,7 +35,7 @@ log = logging.getLogger(__name__)
 FORMAT = 2  # which has parts. A lone host writes format 1
 _MANIFEST = "manifest.json"
 _UNFINISHED = ".unfinished"
-_PART = "part.json"
+_PART, _BLOCKS = "part.json", "blocks.safetensors"
 _PART_SECONDS = 3600  # how long the first host waits for the others
 
 
@@ -96,7 +99,7 @@ class Checkpoints:
         try:
             path = self.folder.path / str(step)
             if hosts := self._manifest(step).get("hosts"):
-                return joined(_restore(path / f"host-{host}") for host in range(hosts))
+                return joined(_read_blocks(path / f"host-{host}") for host in range(hosts))
             return _restore(path)
         except Exception as error:  # Orbax raises all kinds
             raise UserError(f"Cannot open checkpoint {step} in {self.folder}: {error}") from None
@@ -222,14 +225,23 @@ class Checkpoints:
 
 def _write_arrays(folder: Folder, tree: dict[str, Any]) -> dict[str, str]:
     """Gives the checksum of each file."""
-    folder.path.parent.mkdir(parents=True, exist_ok=True)
-    with _orbax() as checkpointer, plainly_named(folder.path.parent) as parent:
-        checkpointer.save(parent / folder.path.name, tree, force=True)
-    _restore(folder.path)  # it counts as saved only if it opens
-    checksums = {name: sha256(_flushed(folder.path / name)) for name in Folder(folder.path).files()}
+    if jax.process_count() > 1:
+        shutil.rmtree(folder.path, ignore_errors=True)  # what a killed run left in this mirror
+        folder.path.mkdir(parents=True)
+        (folder.path / _BLOCKS).write_bytes(safetensors.numpy.save(flatten_dict(tree, sep="/")))
+    else:
+        with _orbax() as checkpointer, plainly_named(folder.path.parent) as parent:
+            checkpointer.save(parent / folder.path.name, tree, force=True)
+        _restore(folder.path)  # it counts as saved only if it opens
+    names = Folder(folder.path).files()
+    checksums = {name: sha256(_flushed(folder.path / name)) for name in names}
     for name in checksums:
         folder.push(name)
     return checksums
+
+
+def _read_blocks(path: Path) -> dict[str, Any]:
+    return unflatten_dict(safetensors.numpy.load_file(path / _BLOCKS), sep="/")
 
 
 def _all_parts(folder: Folder, hosts: int) -> dict[str, str]:

@@ -112,6 +112,7 @@ class OptimizerConfig:
     weight_decay: Weight = 0.01
     clip_norm: Positive = 1.0
     layer_decay: Rate = 1.0
+    token_rate_factor: Positive = 1.0
 
 
 @dataclass(frozen=True)

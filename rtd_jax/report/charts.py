@@ -18,6 +18,7 @@ FIGURES = {
     "random_swap_auc": Figure("Random-swap AUC", "0.5 is chance", (0.5, 1)),
     "discriminator_loss": Figure("Discriminator loss", "and the constant guess"),
     "generator_loss": Figure("Generator loss"),
+    "correction_loss": Figure("Correction loss"),
     "discriminator_auc": Figure("Discriminator AUC", "on the generator's samples", (0.5, 1)),
     "share_replaced": Figure("Share replaced", "of all tokens", (0,)),
     "ndcg_at_10": Figure("nDCG@10", includes=(0, 1)),

@@ -23,6 +23,7 @@ _SHOWN = {
     "loss": "loss",
     "generator_loss": "generator",
     "discriminator_loss": "discriminator",
+    "correction_loss": "correction",
     "constant_guess_loss": "constant guess",
     "discriminator_auc": "AUC",
     "random_swap_auc": "random-swap AUC",

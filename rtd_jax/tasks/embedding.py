@@ -51,9 +51,12 @@ class Embedding(Task):
 
     @classmethod
     def defaults_for(cls, model: StoredModel) -> dict[str, Any]:
-        """A sentence encoder keeps its length, and has much to lose at the usual rate."""
+        """A sentence encoder keeps its length, and has much to lose at the usual rate.
+
+        Any other has to learn which words matter, and a rare word's embedding gets few updates.
+        """
         if not (pooling := model.metadata.pooling):
-            return {}
+            return {"optimizer.token_rate_factor": 20, "optimizer.layer_decay": 1}
         return {"train.sequence_length": pooling.max_length, "optimizer.learning_rate": 2e-5}
 
     @classmethod

@@ -67,7 +67,7 @@ def direction(
         optax.clip_by_global_norm(config.clip_norm),
         rule,
         optax.add_decayed_weights(config.weight_decay, _by_path(_is_decayed)),
-        optax.stateless(lambda updates, _: _decay_by_layer(updates, config.layer_decay)),
+        optax.stateless(lambda updates, _: _scaled_by_place(updates, config)),
     )
 
 
@@ -135,9 +135,9 @@ def _is_decayed(path: Path) -> bool:
     return path[-1] not in ("bias", "scale")
 
 
-def _decay_by_layer(updates: Any, decay: float) -> Any:
-    """The head moves at the full rate, and each layer below at `decay` times the one above."""
-    if decay == 1:
+def _scaled_by_place(updates: Any, config: OptimizerConfig) -> Any:
+    """The head moves at the full rate, and each layer below at `layer_decay` times that above."""
+    if config.layer_decay == config.token_rate_factor == 1:
         return updates
     layers = 1 + max(_block_of(path) or 0 for path in flatten_dict(updates))
 
@@ -146,4 +146,8 @@ def _decay_by_layer(updates: Any, decay: float) -> Any:
             return layers - block
         return layers + 1 if re.search("embeddings|projection", "/".join(path)) else 0
 
-    return path_aware_map(lambda path, part: optax.tree.scale(decay ** depth(path), part), updates)
+    def scaled(path: Path, part: Any) -> Any:
+        factor = config.token_rate_factor if path[-1] == "tokens" else 1
+        return optax.tree.scale(factor * config.layer_decay ** depth(path), part)
+
+    return path_aware_map(scaled, updates)
