@@ -1,20 +1,21 @@
-"""Pre-trains for a budget, runs a fixed probe on the result, and prints one line of JSON.
+"""Pre-trains for a budget, runs `probe.py` and `blimp.py` on the result, and prints a line of JSON.
 
-    python benchmarks/learning.py DATA --config tiny --minutes 5 [--set KEY=VALUE]... [--screen]
+    python benchmarks/learning.py DATA --config tiny --minutes 5 [--set KEY=VALUE]...
 
-DATA holds `corpus/` (or give --corpus), `heldout.txt`, `glue/SST-2`, `glue/STS-B`,
-`tagging/conll2000` and `blimp`. A budget is turned into steps by timing the step on this machine,
-so compiling does not count. What a run learns depends on its steps and not on the hardware: with
-`--plan` on one machine and `--steps` on a faster one, a search takes far less than its budgets.
+DATA holds `corpus/` (or give --corpus), `blimp` and the probe's files. A budget is turned into
+steps by timing the step on this machine, so compiling does not count. What a run learns depends on
+its steps and not on the hardware: with `--plan` on one machine and `train.steps` on a faster one,
+a search takes far less than its budgets. The objectives of `leads.py` can be named too.
 """
 
 import argparse
 import json
-import statistics
 import tempfile
 from pathlib import Path
 
-import probe
+from blimp import paradigms
+from leads import LEADS
+from probe import probe
 from race import recipe_of
 
 import rtd_jax
@@ -22,6 +23,7 @@ from rtd_jax.cli import process
 from rtd_jax.config.parsing import to_config_dict, update
 from rtd_jax.config.settings import PretrainConfig, TokenizerConfig
 from rtd_jax.data.reading import describe_sources
+from rtd_jax.objectives.catalog import OBJECTIVES
 
 ROUND = 50  # steps
 
@@ -44,58 +46,58 @@ def prepared(text: Path, recipe: PretrainConfig, cache: Path) -> Path:
     return cache / name
 
 
+def train(recipe: PretrainConfig, minutes: float, **arguments) -> int:
+    """For so many minutes, or else for the recipe's steps."""
+    steps = steps_in(minutes, recipe) if minutes else recipe.train.steps
+    rarely = dict.fromkeys(["evaluation.every_steps", "checkpoint.every_steps"], 10**9)
+    rtd_jax.pretrain(to_config_dict(update(recipe, rarely | {"train.steps": steps})), **arguments)
+    return steps
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--corpus", type=Path, help="text to pre-train on")
     parser.add_argument("--config", default="tiny")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
-    parser.add_argument(
-        "--init-generator",
-        metavar="MODEL",
-        help="of the recipe's generator sizes, or the budget is wrong",
-    )
-    budget = parser.add_mutually_exclusive_group(required=True)
-    budget.add_argument("--minutes", type=float)
-    budget.add_argument("--steps", type=int, help="0 probes the fresh weights")
+    parser.add_argument("--minutes", type=float, default=0, help="in place of train.steps")
     parser.add_argument("--plan", action="store_true", help="only print the steps in the budget")
-    parser.add_argument("--screen", action="store_true", help="use no dev or test file")
+    parser.add_argument(
+        "--grow",
+        action="store_true",
+        help="spend the first third of the minutes on half the batch and half the length",
+    )
+    parser.add_argument("--seeds", type=int, default=1, help="of the probe")
     parser.add_argument("--cache", type=Path, default=Path("runs/corpora"))
     parser.add_argument("--workdir", type=Path, help="keep the pre-trained model here")
     arguments = parser.parse_args()
     process.set_up()
     process.keep_step_memory()
+    OBJECTIVES.update(LEADS)
 
-    recipe = recipe_of(arguments.config, ["hardware.dtype=float32", *arguments.set])
-    steps = steps_in(arguments.minutes, recipe) if arguments.minutes else arguments.steps
-    result = {"config": arguments.config, "set": arguments.set, "steps": steps}
+    recipe, minutes = recipe_of(arguments.config, arguments.set), arguments.minutes
     if arguments.plan:
-        return print(json.dumps(result))
-
-    changes = (
-        {"train.steps": steps} if steps else {"train.steps": 1, "optimizer.learning_rate": 1e-30}
-    )
-    changes |= dict.fromkeys(["evaluation.every_steps", "checkpoint.every_steps"], 10**9)
+        return print(steps_in(minutes, recipe))
     corpus = prepared(arguments.corpus or arguments.data / "corpus", recipe, arguments.cache)
     with tempfile.TemporaryDirectory() as scratch:
-        workdir = arguments.workdir or Path(scratch, "pretrained")
-        config = to_config_dict(update(recipe, changes))
-        figures = rtd_jax.pretrain(
-            config, data=corpus, workdir=workdir, init_generator=arguments.init_generator
-        )
-        scores = probe.fine_tune(
-            workdir,
-            arguments.data,
-            Path(scratch),
-            recipe.seed,
-            arguments.screen,
-            recipe.hardware.dtype,
-        )
-        scores["mean"] = statistics.fmean(scores.values())
-        scores |= {name: figures[name] for name in ("generator_loss", "random_swap_auc")}
-        if recipe.objective.name != "mlm" and not arguments.screen:
-            scores |= probe.detect(workdir, arguments.data)
-    return print(json.dumps(result | scores))
+        workdir, steps, start = arguments.workdir or Path(scratch, "pretrained"), [], None
+        if arguments.grow:
+            early = {
+                "train.batch_size": recipe.train.batch_size // 2,
+                "train.sequence_length": recipe.train.sequence_length // 2,
+                "optimizer.learning_rate": recipe.optimizer.learning_rate / 2,
+                "optimizer.schedule": "wsd",
+                "optimizer.decay_share": 0.01,
+            }
+            start = Path(scratch, "early")
+            steps.append(train(update(recipe, early), minutes / 3, data=corpus, workdir=start))
+            recipe = update(recipe, {"optimizer.warmup_steps": 20, "seed": recipe.seed + 100})
+            minutes *= 2 / 3
+        steps.append(train(recipe, minutes, data=corpus, workdir=workdir, init=start))
+        result = {"config": arguments.config, "set": arguments.set, "steps": steps}
+        result |= probe(workdir, arguments.data, recipe.seed, arguments.seeds)
+        result["blimp"] = paradigms(workdir, arguments.data / "blimp")["all"].round(4).tolist()
+    return print(json.dumps(result))
 
 
 if __name__ == "__main__":

@@ -1,82 +1,94 @@
-"""The fixed probe of `learning.py`: three fine-tuning scores, and two that need no fine-tuning."""
+"""Scores an encoder on three tasks with few examples, where pre-training matters most.
 
+    python benchmarks/probe.py DATA MODEL [--seeds 3]
+
+DATA holds `tagging/conll2000`, `biomed/ncbi-disease` and `glue/SST-2`. Each task is scored on two
+files: settings are chosen by `screen`, and `report` is for the manual. Nothing is chosen on either
+within a probe: the model is that of the last epoch.
+"""
+
+import argparse
+import json
 import random
+import tempfile
 from pathlib import Path
 
 import numpy as np
-from blimp import accuracies
 
 import rtd_jax
+from rtd_jax.cli import process
 
-# The task, its score, epochs and learning rate. GLUE's are those of `finetune.py`.
+# The task, its score and its epochs.
 TASKS = {
-    "chunking": ("tagging", "f1", 10, 1e-3),
-    "stsb": ("stsb", "spearman", 4, 3e-4),
-    "sst2": ("sst2", "accuracy", 2, 3e-4),
+    "chunks": ("tagging", "f1", 15),
+    "diseases": ("tagging", "f1", 6),
+    "sentiment": ("sst2", "accuracy", 3),
 }
-SENTENCES = 500
+SETTINGS = {
+    "train.batch_size": 16,
+    "train.dropout": 0,
+    "train.keep_best": False,
+    "optimizer.learning_rate": 1e-3,
+    "optimizer.layer_decay": 1,
+}
 
 
-def fine_tune(
-    model: Path, data: Path, scratch: Path, seed: int, screen: bool, dtype: str
-) -> dict[str, float]:
-    scores = {}
-    for name, (train, validation) in files(data, scratch, screen).items():
-        task, score, epochs, rate = TASKS[name]
-        settings = {
-            "seed": seed,
-            "train.epochs": epochs,
-            "optimizer.learning_rate": rate,
-            "optimizer.layer_decay": 1,
-            "data.swap_pairs": False,
-            "hardware.dtype": dtype,
-        }
-        result = rtd_jax.finetune(
-            model,
-            task=task,
-            train=train,
-            validation=validation,
-            workdir=scratch / name,
-            settings=settings,
-        )
-        scores[name] = result[score]
-    return scores
+def probe(model: Path | str, data: Path, seed: int = 0, seeds: int = 1) -> dict:
+    """Each score's mean over the seeds, and each seed's mean over the tasks."""
+    scores: dict[str, dict] = {"screen": {}, "report": {}}
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, (train, watched, *scored) in files(data, Path(scratch)).items():
+            task, score, epochs = TASKS[name]
+            result = rtd_jax.finetune(
+                model,
+                task=task,
+                train=train,
+                validation=watched,
+                test=scored,
+                workdir=Path(scratch, name),
+                settings=SETTINGS | {"seed": seed, "train.seeds": seeds, "train.epochs": epochs},
+            )
+            runs = result.get("seeds", [result])
+            for kind, file in zip(scores, scored, strict=True):
+                scores[kind][name] = [run["files"][str(file)][score] for run in runs]
+    return {
+        kind: {name: round(np.mean(values), 4) for name, values in each.items()}
+        | {"mean": np.mean(list(each.values()), 0).round(4).tolist()}
+        for kind, each in scores.items()
+    }
 
 
-def detect(model: Path, data: Path) -> dict[str, float]:
-    from rtd_jax.runs.evaluate import evaluate
+def files(data: Path, scratch: Path) -> dict[str, list[Path]]:
+    """Each task's training file, a small one to validate on, and those of `screen` and `report`."""
 
-    loaded = rtd_jax.load(model)
-    blimp = np.mean([accuracies(loaded, path)[0] for path in (data / "blimp").glob("*.jsonl")])
-    auc = evaluate(model, data / "heldout.txt")["random_swap_auc"]
-    return {"blimp": float(blimp), "random_swap_auc": auc}
+    def write(name: str, parts: list[list[str]], end: str) -> list[Path]:
+        paths = [scratch / f"{number}-{name}" for number in range(len(parts))]
+        for path, records in zip(paths, parts, strict=True):
+            path.write_text(end.join(records) + end, encoding="utf-8")
+        return paths
 
+    def records(path: Path, end: str) -> list[str]:
+        return path.read_text(encoding="utf-8").strip().split(end)
 
-def files(data: Path, scratch: Path, screen: bool) -> dict[str, tuple[Path, Path]]:
-    """Each task's training and validation file. To screen, both come from the training file."""
-
-    def write(name: str, records: list[str], end: str = "\n") -> Path:
-        (scratch / name).write_text(end.join(records) + end, encoding="utf-8")
-        return scratch / name
-
-    conll, glue = data / "tagging/conll2000", data / "glue"
-    sentences = (conll / "train.txt").read_text(encoding="utf-8").split("\n\n")
-    first = write("first.txt", sentences[:SENTENCES], "\n\n")
-    folders = {"stsb": glue / "STS-B", "sst2": glue / "SST-2"}
-    if not screen:
-        official = {name: (path / "train.tsv", path / "dev.tsv") for name, path in folders.items()}
-        return {"chunking": (first, conll / "test.txt")} | official
-
-    chosen = {"chunking": (first, write("later.txt", sentences[-1500:], "\n\n"))}
-    for name, folder in folders.items():
-        header, *rows = (folder / "train.tsv").read_text(encoding="utf-8").strip().split("\n")
-        random.Random(0).shuffle(rows)
-        kept, held = split_phrases(rows) if name == "sst2" else (rows[1000:], rows[:1000])
-        chosen[name] = (
-            write(f"{name}-a.tsv", [header, *kept]),
-            write(f"{name}-b.tsv", [header, *held]),
-        )
-    return chosen
+    conll, ncbi, sst = data / "tagging/conll2000", data / "biomed/ncbi-disease", data / "glue/SST-2"
+    chunks, diseases = records(conll / "train.txt", "\n\n"), records(ncbi / "dev.txt", "\n\n")
+    header, *rows = records(sst / "train.tsv", "\n")
+    random.Random(0).shuffle(rows)
+    kept, held = split_phrases([row for row in rows if len(row.split()) > 5])
+    phrases = [[header, *part] for part in (kept[:2000], held[:16], held)]
+    return {
+        "chunks": [
+            *write("chunks.txt", [chunks[:100], chunks[-16:], chunks[-1000:]], "\n\n"),
+            conll / "test.txt",
+        ],
+        "diseases": [
+            ncbi / "train-1000.txt",
+            *write("diseases.txt", [diseases[:16]], "\n\n"),
+            ncbi / "dev.txt",
+            ncbi / "test.txt",
+        ],
+        "sentiment": [*write("phrases.tsv", phrases, "\n"), sst / "dev.tsv"],
+    }
 
 
 def split_phrases(rows: list[str]) -> tuple[list[str], list[str]]:
@@ -89,3 +101,18 @@ def split_phrases(rows: list[str]) -> tuple[list[str], list[str]]:
     held = [row for row in rows if len(row.split()) > 15][:1500]
     seen = set().union(*map(triples, held))
     return [row for row in rows if seen.isdisjoint(triples(row))], held
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("model")
+    parser.add_argument("--seeds", type=int, default=1)
+    arguments = parser.parse_args()
+    process.set_up()
+    process.keep_step_memory()
+    print(json.dumps(probe(arguments.model, arguments.data, seeds=arguments.seeds)))
+
+
+if __name__ == "__main__":
+    main()

@@ -2,7 +2,7 @@
 
     python benchmarks/real_weights.py [MODEL...]
 
-It downloads about 1.5 GB, and fails if a token id or a prediction differs.
+It downloads about 4 GB, and fails if a token id or a prediction differs.
 """
 
 import argparse
@@ -23,6 +23,12 @@ MODELS = [
     "google-bert/bert-base-uncased",
     "dslim/bert-base-NER",
     "answerdotai/ModernBERT-base",
+    "distilbert/distilroberta-base",
+    "FacebookAI/roberta-base",
+    "FacebookAI/xlm-roberta-base",
+    "distilbert/distilbert-base-uncased",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
 ]
 # Longer than the 129 tokens that a local layer of ModernBERT sees.
 TEXT = (
@@ -51,8 +57,9 @@ def compare(name: str) -> bool:
         return False
     model = getattr(transformers, class_name(spec)).from_pretrained(folder).eval()
     with torch.no_grad():
-        theirs = model(**inputs).logits[0].numpy()
-        exact = model.double()(**inputs).logits[0].numpy()
+        theirs = model(**inputs)[0][0].numpy()
+        exact = model.double()(**inputs)[0][0].numpy()
+    ours = ours[0] if theirs.ndim == 1 else ours  # a whole text's logits are at its first token
 
     same = ours.argmax(-1) == theirs.argmax(-1)
     pairs = [(ours, theirs), (ours, exact), (theirs, exact)]
