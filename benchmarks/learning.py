@@ -47,10 +47,11 @@ def prepared(text: Path, recipe: PretrainConfig, cache: Path) -> Path:
 
 
 def train(recipe: PretrainConfig, minutes: float, **arguments) -> int:
-    """For so many minutes, or else for the recipe's steps."""
+    """For so many minutes, or else for the recipe's steps. No steps leave the fresh weights."""
     steps = steps_in(minutes, recipe) if minutes else recipe.train.steps
-    rarely = dict.fromkeys(["evaluation.every_steps", "checkpoint.every_steps"], 10**9)
-    rtd_jax.pretrain(to_config_dict(update(recipe, rarely | {"train.steps": steps})), **arguments)
+    changes = dict.fromkeys(["evaluation.every_steps", "checkpoint.every_steps"], 10**9)
+    changes |= {"train.steps": steps or 1} | ({} if steps else {"optimizer.learning_rate": 1e-30})
+    rtd_jax.pretrain(to_config_dict(update(recipe, changes)), **arguments)
     return steps
 
 

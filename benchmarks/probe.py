@@ -10,6 +10,7 @@ within a probe: the model is that of the last epoch.
 import argparse
 import json
 import random
+import re
 import tempfile
 from pathlib import Path
 
@@ -31,6 +32,7 @@ SETTINGS = {
     "optimizer.learning_rate": 1e-3,
     "optimizer.layer_decay": 1,
 }
+RARE_CHUNKS = re.compile(r"[BI]-(CONJP|INTJ|LST|UCP)")  # which 100 sentences may well lack
 
 
 def probe(model: Path | str, data: Path, seed: int = 0, seeds: int = 1) -> dict:
@@ -71,16 +73,17 @@ def files(data: Path, scratch: Path) -> dict[str, list[Path]]:
         return path.read_text(encoding="utf-8").strip().split(end)
 
     conll, ncbi, sst = data / "tagging/conll2000", data / "biomed/ncbi-disease", data / "glue/SST-2"
-    chunks, diseases = records(conll / "train.txt", "\n\n"), records(ncbi / "dev.txt", "\n\n")
+    chunks, unseen = (
+        [RARE_CHUNKS.sub("O", each) for each in records(conll / name, "\n\n")]
+        for name in ("train.txt", "test.txt")
+    )
+    diseases = records(ncbi / "dev.txt", "\n\n")
     header, *rows = records(sst / "train.tsv", "\n")
     random.Random(0).shuffle(rows)
     kept, held = split_phrases([row for row in rows if len(row.split()) > 5])
     phrases = [[header, *part] for part in (kept[:2000], held[:16], held)]
     return {
-        "chunks": [
-            *write("chunks.txt", [chunks[:100], chunks[-16:], chunks[-1000:]], "\n\n"),
-            conll / "test.txt",
-        ],
+        "chunks": write("chunks.txt", [chunks[:100], chunks[-16:], chunks[-1000:], unseen], "\n\n"),
         "diseases": [
             ncbi / "train-1000.txt",
             *write("diseases.txt", [diseases[:16]], "\n\n"),

@@ -87,6 +87,9 @@ def save(model, folder, tokens=TOKENS, **options):
     return folder
 
 
+RTD_HEAD = {f"rtd_head.{x}.{y}" for x in ("dense", "output") for y in ("weight", "bias")}
+
+
 def load_stock(folder, unexpected=()):
     """Opens a folder with the class that it names, and requires that every weight finds a place."""
     config = transformers.AutoConfig.from_pretrained(folder)

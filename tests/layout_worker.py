@@ -1,6 +1,6 @@
 """Run as a process with several devices: one step's gradients under the given layouts.
 
-Usage: layout_worker.py OUT MODE:DEVICES...
+Usage: layout_worker.py OUT MODE:DEVICES[:ARCHITECTURE]...
 """
 
 import pickle
@@ -21,6 +21,7 @@ from rtd_jax.training.step import TrainStep, row_keys
 from rtd_jax.training.trainer import Trainer
 
 ROWS = 16
+SAME_WIDTH = {"classic": {}, "deberta": {"generator.width": None, "model.embedding_width": None}}
 
 
 class InBatchNegatives:
@@ -63,9 +64,11 @@ def gradients(layout, function, state):
     return layout.to_host((state.params, sums))
 
 
-def measure(mode, devices):
-    layout = DeviceLayout(mode, device_mesh(jax.devices()[:devices]))
-    objective = make_objective({"model.dropout": 0.0})
+def measure(mode, devices, architecture="classic"):
+    layout = DeviceLayout(mode, device_mesh(jax.devices()[: int(devices)]))
+    objective = make_objective(
+        {"model.dropout": 0.0, "model.architecture": architecture} | SAME_WIDTH[architecture]
+    )
     trainer = Trainer(objective, OptimizerConfig(), layout, steps=9, rows=ROWS, microbatch_size=4)
     if mode == "fsdp":
         leaves = jax.tree.leaves(trainer.init(0))
@@ -80,6 +83,6 @@ def measure(mode, devices):
 
 if __name__ == "__main__":
     hosts.connect()
-    results = {name: measure(name.split(":")[0], int(name.split(":")[1])) for name in sys.argv[2:]}
+    results = {name: measure(*name.split(":")) for name in sys.argv[2:]}
     if hosts.is_primary():
         Path(sys.argv[1]).write_bytes(pickle.dumps(results))

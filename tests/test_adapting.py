@@ -8,7 +8,7 @@ import jax
 import pytest
 import torch
 import transformers
-from hub_models import load_stock, reference, run_stock, save
+from hub_models import RTD_HEAD, load_stock, reference, run_stock, save
 from runs import assert_identical, light_arguments, pretrain_arguments, saved_state
 from small_steps import recipe, small_spec
 
@@ -76,7 +76,7 @@ def test_adapt_needs_nothing_but_a_budget_and_resumes_without_the_model(
     assert result["tokens_per_word"] < 0.6 * result["tokens_per_word_before"]
 
     assert rtd("export", tmp_path / "run", "--out", tmp_path / "out")[0] == 0
-    assert load_stock(tmp_path / "out").config.model_type == "roberta"
+    assert load_stock(tmp_path / "out", RTD_HEAD).config.model_type == "roberta"
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     assert tokenizer.tokenize("the statement") == ["the", "statement"]
 

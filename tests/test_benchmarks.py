@@ -75,7 +75,7 @@ def test_the_count_of_operations_is_pytorchs(changes):
     )
     specs = {name: spec_to_json(spec) for name, spec in objective.networks.specs.items()}
     peer = runpy.run_path(str(BENCHMARKS / "peer.py"))["Pair"](
-        specs, asdict(objective.config.objective)
+        specs, asdict(objective.config.objective), gdes=False
     )
     with FlopCounterMode(display=False) as counter:
         peer(torch.randint(4, 1000, (1, 128))).backward()

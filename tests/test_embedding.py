@@ -177,7 +177,7 @@ def test_raw_documents_alone_teach_search_and_a_bad_run_keeps_the_model_it_began
             settings=settings,
         )
 
-    result = train(bert, "good", 0.01)
+    result = train(bert, "good", 0.003)
     assert result["ndcg_at_10"] > max(0.9, result["before_training"]["ndcg_at_10"] + 0.15)
     model = rtd_jax.load(tmp_path / "good")
     model.export(tmp_path / "out")

@@ -69,6 +69,9 @@ class Clustering(Classification):
     def decode(self, case, outputs):
         return {"vector": outputs[0][0].tolist()}
 
+    def review(self, case, prediction):
+        return None
+
     def score(self, cases, predictions):
         vectors = np.array([each["vector"] for each in predictions])
         nearest = (vectors @ vectors.T - 1e9 * np.eye(len(cases))).argmax(1)

@@ -186,7 +186,9 @@ def test_a_tagger_tells_case_and_tags_a_sentence_longer_than_the_model(base, tmp
     assert (result["f1"], result["accuracy"]) == (1, 1)
     words = list(tags) * 10
     expected = {"words": words, "tags": list(tags.values()) * 10}
-    assert predict(load_model(tmp_path / "run"), [" ".join(words), words]) == [expected] * 2
+    for found in predict(load_model(tmp_path / "run"), [" ".join(words), words]):
+        assert [each["text"] for each in found.pop("entities")] == ["Rose", "Oslo"] * 10
+        assert found == expected
 
 
 def test_a_reader_answers_or_abstains_by_its_stored_threshold(base, tmp_path):

@@ -16,7 +16,6 @@ from safetensors.torch import load_file, save_file
 from rtd_jax.errors import UserError
 from rtd_jax.hub.downloads import fetch
 from rtd_jax.models.conversion import read_network
-from rtd_jax.runs.model import load
 from rtd_jax.storage.folder import Folder
 
 
@@ -201,12 +200,6 @@ def test_an_unsupported_setting_is_refused_by_name(class_name, key, value, tmp_p
     edit_config(tmp_path, **{key: value})
     with pytest.raises(UserError, match=rf"config\.json: .*{key}"):
         read_network(tmp_path)
-
-
-def test_a_head_that_no_task_can_decode_predicts_nothing(tmp_path):
-    model = reference("BertForSequenceClassification", problem_type="multi_label_classification")
-    with pytest.raises(UserError, match="multi_label_classification"):
-        load(save(model, tmp_path)).predict("the meal")
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from hub_models import (
+    RTD_HEAD,
     assert_same,
     load_stock,
     random_params,
@@ -162,8 +163,7 @@ def test_a_discriminator_with_no_class_is_a_stock_body_that_keeps_its_head(
     network, tokenizer = invented(save(reference(f"{family}Model"), tmp_path / "in"), head="rtd")
     out = write(network, tokenizer, tmp_path / "out")
 
-    extra = {f"rtd_head.{x}.{y}" for x in ("dense", "output") for y in ("weight", "bias")}
-    hidden = torch.tensor(theirs(load_stock(out, unexpected=extra), out))
+    hidden = torch.tensor(theirs(load_stock(out, RTD_HEAD), out))
     head = {name: torch.tensor(tensor) for name, tensor in hub_tensors(network).items()}
     linear, gelu = torch.nn.functional.linear, torch.nn.functional.gelu
     hidden = gelu(linear(hidden, head["rtd_head.dense.weight"], head["rtd_head.dense.bias"]))

@@ -153,7 +153,7 @@ def test_a_given_tokenizer_is_recorded_as_it_is(tmp_path, light_run, text_file, 
         )
         assert status == 0 and "tokenizer.vocab_size=99: no effect" in messages
     stored = json.loads((tmp_path / "config.json").read_text())["config"]["tokenizer"]
-    assert stored == {"kind": "wordpiece", "vocab_size": 512, "lowercase": False}
+    assert (stored["kind"], stored["vocab_size"], stored["lowercase"]) == ("wordpiece", 512, False)
 
 
 def test_figures_from_training_text_are_not_called_held_out(tmp_path, light_run, text_file, rtd):

@@ -59,6 +59,14 @@ def test_every_mode_on_several_devices_gives_the_same_gradients(tmp_path, one_de
     assert 1 / 8 <= results["fsdp:8"]["share"] < 1.25 / 8  # vectors are not split
 
 
+def test_deberta_gives_the_same_gradients_when_its_rows_or_its_weights_are_split(tmp_path):
+    command = [TESTS / "layout_worker.py", tmp_path / "out", "pmap:2:deberta", "fsdp:4:deberta"]
+    with started(command, tmp_path / "log", JAX_NUM_CPU_DEVICES=4) as process:
+        alone = layout_worker.measure("pmap", 1, "deberta")
+        finish(process)
+    assert len(check_gradients(tmp_path / "out", alone)) == 2
+
+
 def test_two_processes_give_the_same_gradients(tmp_path, one_device):
     command = [
         TESTS / "layout_worker.py",

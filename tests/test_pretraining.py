@@ -190,7 +190,7 @@ def test_corpora_are_mixed_by_weight(tmp_path, text_file, light_run, rtd):
         rtd_jax.prepare(text_file, tmp_path / name, tokenizer=light_run, heldout_share=0.05)
     arguments = light_arguments(tmp_path / "a", tmp_path / "run", data_weights="3,1")
     status, _, messages = rtd(*arguments, "--data", tmp_path / "b")
-    first, second = messages.split("which is ")[1].split(" passes")[0].split(" and ")
+    first, second = messages.split("tokens, or ")[1].split(" passes")[0].split(" and ")
     assert status == 0 and float(first) > 2 * float(second)
 
 

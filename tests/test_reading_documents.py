@@ -330,7 +330,7 @@ REFUSED = [
     ("a.txt", b"words\n" * 20_000 + b"\0", {}, r"line 20001 has a zero byte"),
     ("a.xlsx", b"PK\3\4\0\0\1", {}, r"looks binary.*save a workbook"),
     ("a.txt", "a", {"encoding": "zlib"}, r"no text encoding 'zlib'"),
-    ("a.parquet", as_parquet(DOCUMENTS)[:-20], {}, r"not a whole Parquet file"),
+    ("a.parquet", as_parquet(DOCUMENTS)[:-20], {}, r"not a whole Parquet or Arrow file"),
     ("a.jsonl", '{"q":"is it far","a":"not so far"}', {}, r"'q', 'a' holds.*--text-field"),
     ("a.csv", "article,note\nA17,The ferry waits.\n", {}, r"'article', 'note' holds"),
     ("a.json", '{"about":"Of the sea","data":[{"text":"It is far."}]}', {}, r"'data' holds"),

@@ -99,7 +99,7 @@ def test_windows_keep_each_token_once_and_with_context_on_both_sides(tokens, roo
 
 
 def test_a_long_text_is_read_in_windows_of_the_trained_length(stock, folder, monkeypatch):
-    monkeypatch.setattr(scoring, "_TEXTS_AT_ONCE", 2)
+    monkeypatch.setattr(scoring, "TEXTS_AT_ONCE", 2)
     monkeypatch.setattr(scoring, "_TOKENS_AT_ONCE", 20)
     stored, letters = as_run(load_model(folder), sequence_length=10), LETTERS[:16]
     texts = ["a", "b", " ".join(letters)]

@@ -52,6 +52,14 @@ def test_a_stored_run_resumes_with_its_optimizer_state(data, stored, expected, t
     assert metrics(workdir)[-1]["loss"] == pytest.approx(expected["final_loss"], rel=1e-4)
 
 
+def test_the_second_format_has_a_checkpoint_in_parts_and_mistakes_for_its_report(tmp_path, rtd):
+    stored = TESTS / "fixtures/workdir-v2"
+    assert (stored / "pretrained/checkpoints/4/host-1/blocks.safetensors").exists()
+    assert rtd("report", stored / "finetuned", "--out", tmp_path / "page.html")[0] == 0
+    worst = json.loads((stored / "finetuned/mistakes.json").read_text())["worst_errors"][0]
+    assert worst["text"] in (tmp_path / "page.html").read_text()
+
+
 def test_a_workdir_of_a_later_format_is_refused(stored, tmp_path):
     workdir = shutil.copytree(stored / "pretrained", tmp_path / "run")
     record = json.loads((workdir / "config.json").read_text())

@@ -50,9 +50,8 @@ def test_numbered_labels_are_in_numeric_order_however_they_are_typed(tmp_path):
 def test_named_columns_make_a_pair_which_can_be_swapped(tmp_path):
     file = write(tmp_path, "a.csv", "y,left,right\n0,good film,plot\n1,bad,bad\n")
     columns = {"data__text_field": "left", "data__pair_field": "RIGHT", "data__label_field": "y"}
-    (straight, _), (swapped, _) = read(
-        "classification", file, data__swap_pairs=True, **columns
-    ).training
+    data = read("classification", file, data__swap_pairs=True, **columns)
+    straight, swapped = (cases[0].pieces[0] for cases in data.training)
     assert spell(straight) == "[CLS] good film [SEP] plot [SEP]"
     assert straight.types.tolist() == [0, 0, 0, 0, 1, 1]
     assert spell(swapped) == "[CLS] plot [SEP] good film [SEP]"
@@ -161,7 +160,7 @@ def test_glue_is_read_from_tfds(tmp_path):
     prepare(tmp_path, "glue", features, splits, configs=["sst2"])
     name = "tfds:glue/sst2"
     data = read("sst2", name, f"{name}:validation", [f"{name}:test"], data__tfds_dir=str(tmp_path))
-    assert [piece.targets[0] for piece in data.training[0]] == [0, 1]
+    assert [case.pieces[0].targets[0] for case in data.training[0]] == [0, 1]
     assert contents(data) == [(("film",), 1)]
     examples = [case.example for case in data.test[f"{name}:test"]]
     predictions = [{"label": "1"}, {"label": "0"}]

@@ -12,9 +12,13 @@ from rtd_jax.tasks.tagging import Tagging
 CLEAN = "Rose B-PER\nrose O\n\n# B-CASE-NO\n12 I-CASE-NO"
 
 
+def tagged_words(task, case):
+    prediction = task.decode(case, perfect_outputs(task, case))
+    return {key: prediction[key] for key in ("words", "tags")}
+
+
 def sentences(data):
-    cases = cases_of(data)
-    return [data.task.decode(case, perfect_outputs(data.task, case)) for case in cases]
+    return [tagged_words(data.task, case) for case in cases_of(data)]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +44,7 @@ def test_every_sentence_is_read_with_its_case_and_hyphenated_tags(tmp_path, name
         {"words": ["Rose", "rose"], "tags": ["B-PER", "O"]},
         {"words": ["#", "12"], "tags": ["B-CASE-NO", "I-CASE-NO"]},
     ]
-    assert [spell(piece) for piece in data.training[0]] == [
+    assert [spell(case.pieces[0]) for case in data.training[0]] == [
         "[CLS] Rose rose [SEP]",
         "[CLS] # 1 ##2 [SEP]",
     ]
@@ -62,13 +66,13 @@ def test_every_word_of_a_long_sentence_is_taught_once_and_predicted(tagged, leng
     taught = [token for p in case.pieces for token in p.tokens[p.targets != IGNORED]]
     first = {"U.S.": "U", "\u200b": "[UNK]", "日本": "[UNK]", "x" * 30: "x"}
     assert list(map(tokenizer().token, taught)) == [first.get(word, word) for word in words]
-    assert task.decode(case, perfect_outputs(task, case)) == {"words": words, "tags": tags}
+    assert tagged_words(task, case) == {"words": words, "tags": tags}
 
 
 def test_a_word_is_judged_in_the_window_where_it_has_most_context():
     task = Tagging(TaskSpec("tagging", 10, 4), tokenizer())
     (case,) = task.encode([Example(None, ("film",) * 12)])  # windows 0 to 7, and 4 to 11
-    assert [places.tolist() for places in case.places] == [[1, 2, 3, 4, 5, 6], [3, 4, 5, 6, 7, 8]]
+    assert case.places.words.tolist() == [*range(1, 7), *range(10 + 3, 10 + 9)]
 
 
 def test_an_unseen_place_in_a_known_entity_is_reported_and_scored_as_a_miss(tmp_path, caplog):

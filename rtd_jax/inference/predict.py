@@ -55,9 +55,8 @@ def task_of(stored: StoredModel) -> Task:
         spec = replace(spec, pooling=pooling, sequence_length=pooling.max_length)
         return TASKS[spec.name](spec, stored.tokenizer)
     if not (name := task_name(stored)):
-        head = f"a head for {network.problem_type}" if network.problem_type else "no task head"
         raise UserError(
-            f"{stored.name} has {head}, so rtd_jax has nothing to predict with it. "
+            f"{stored.name} has no task head, so rtd_jax has nothing to predict with it. "
             "Train one with `rtd finetune`, or see how plausible a text is with `rtd score`."
         )
     length = TASKS[name].defaults.get("train.sequence_length", _LONGEST_PIECE)
