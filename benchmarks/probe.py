@@ -1,10 +1,13 @@
-"""Scores an encoder on three tasks with few examples, where pre-training matters most.
+"""Scores an encoder where pre-training matters most: with few examples, and frozen.
 
     python benchmarks/probe.py DATA MODEL [--seeds 3]
 
-DATA holds `tagging/conll2000`, `biomed/ncbi-disease` and `glue/SST-2`. Each task is scored on two
-files: settings are chosen by `screen`, and `report` is for the manual. Nothing is chosen on either
-within a probe: the model is that of the last epoch.
+- `chunks` is F1 after fine-tuning on 100 sentences of DATA/tagging/conll2000.
+- `sentiment` is accuracy after fine-tuning on 2,000 phrases of DATA/glue/SST-2.
+- `frozen` is the accuracy of a logistic regression on the model's vectors of those phrases.
+
+Each is scored on two files: settings are chosen by `screen`, which is cut from the training file,
+and `report` is for the manual. Within a probe nothing is chosen: the model is the last epoch's.
 """
 
 import argparse
@@ -15,16 +18,15 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import rtd_jax
 from rtd_jax.cli import process
 
 # The task, its score and its epochs.
-TASKS = {
-    "chunks": ("tagging", "f1", 15),
-    "diseases": ("tagging", "f1", 6),
-    "sentiment": ("sst2", "accuracy", 3),
-}
+TASKS = {"chunks": ("tagging", "f1", 15), "sentiment": ("classification", "accuracy", 3)}
 SETTINGS = {
     "train.batch_size": 16,
     "train.dropout": 0,
@@ -39,7 +41,8 @@ def probe(model: Path | str, data: Path, seed: int = 0, seeds: int = 1) -> dict:
     """Each score's mean over the seeds, and each seed's mean over the tasks."""
     scores: dict[str, dict] = {"screen": {}, "report": {}}
     with tempfile.TemporaryDirectory() as scratch:
-        for name, (train, watched, *scored) in files(data, Path(scratch)).items():
+        paths = files(data, Path(scratch))
+        for name, (train, watched, *scored) in paths.items():
             task, score, epochs = TASKS[name]
             result = rtd_jax.finetune(
                 model,
@@ -53,11 +56,26 @@ def probe(model: Path | str, data: Path, seed: int = 0, seeds: int = 1) -> dict:
             runs = result.get("seeds", [result])
             for kind, file in zip(scores, scored, strict=True):
                 scores[kind][name] = [run["files"][str(file)][score] for run in runs]
+        for kind, accuracy in zip(scores, frozen(model, *paths["sentiment"]), strict=True):
+            scores[kind]["frozen"] = [accuracy] * seeds
     return {
         kind: {name: round(np.mean(values), 4) for name, values in each.items()}
         | {"mean": np.mean(list(each.values()), 0).round(4).tolist()}
         for kind, each in scores.items()
     }
+
+
+def frozen(model: Path | str, train: Path, _: Path, *scored: Path) -> list[float]:
+    loaded = rtd_jax.load(model)
+
+    def vectors_and_labels(path: Path) -> tuple[np.ndarray, tuple[str, ...]]:
+        rows = path.read_text(encoding="utf-8").strip().split("\n")[1:]
+        texts, labels = zip(*(row.split("\t") for row in rows), strict=True)
+        return loaded.embed(texts), labels
+
+    regression = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=1000))
+    regression.fit(*vectors_and_labels(train))
+    return [regression.score(*vectors_and_labels(path)) for path in scored]
 
 
 def files(data: Path, scratch: Path) -> dict[str, list[Path]]:
@@ -72,24 +90,17 @@ def files(data: Path, scratch: Path) -> dict[str, list[Path]]:
     def records(path: Path, end: str) -> list[str]:
         return path.read_text(encoding="utf-8").strip().split(end)
 
-    conll, ncbi, sst = data / "tagging/conll2000", data / "biomed/ncbi-disease", data / "glue/SST-2"
+    conll, sst = data / "tagging/conll2000", data / "glue/SST-2"
     chunks, unseen = (
         [RARE_CHUNKS.sub("O", each) for each in records(conll / name, "\n\n")]
         for name in ("train.txt", "test.txt")
     )
-    diseases = records(ncbi / "dev.txt", "\n\n")
     header, *rows = records(sst / "train.tsv", "\n")
     random.Random(0).shuffle(rows)
     kept, held = split_phrases([row for row in rows if len(row.split()) > 5])
     phrases = [[header, *part] for part in (kept[:2000], held[:16], held)]
     return {
         "chunks": write("chunks.txt", [chunks[:100], chunks[-16:], chunks[-1000:], unseen], "\n\n"),
-        "diseases": [
-            ncbi / "train-1000.txt",
-            *write("diseases.txt", [diseases[:16]], "\n\n"),
-            ncbi / "dev.txt",
-            ncbi / "test.txt",
-        ],
         "sentiment": [*write("phrases.tsv", phrases, "\n"), sst / "dev.tsv"],
     }
 

@@ -32,6 +32,7 @@ RECORDS = [{"text": text, "labels": list(x)} for text, x in zip(TEXTS, LABELS, s
             "text\tlabel\ngood film\t[fun, long story]\nbad plot\t[long story]\nthe rose\tNaN",
         ),
         ("a.csv", "id,text,fun,long story\n0,good film,1,1.0\n1,bad plot,0,TRUE\n1,the rose,,0\n"),
+        ("a.csv", "text,fun,long story,note\ngood film,Y,x,\nbad plot,N,x,\nthe rose,n,,ask"),
     ],
 )
 def test_every_way_to_write_the_labels_gives_the_same(name, content, tmp_path):
@@ -97,3 +98,9 @@ def test_it_learns_and_goes_to_transformers_and_back(tmp_path):
     stock.config.rtd_jax = None
     foreign = rtd_jax.load(save(stock, tmp_path / "foreign")).predict(TEXTS[0])
     assert len(foreign["labels"]) == (theirs > 0.5).sum()
+
+
+def test_a_slip_among_few_flags_is_refused_and_does_not_hide_the_label(tmp_path):
+    file = write(tmp_path, "a.csv", "text,fun,long\ngood film,l,1\nbad plot,0,1\nthe rose,1,0\n")
+    with pytest.raises(UserError, match="line 2: 'fun' is 'l'"):
+        read("multilabel", file)

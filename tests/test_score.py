@@ -113,7 +113,7 @@ def test_a_long_text_is_read_in_windows_of_the_trained_length(stock, folder, mon
     *_, result = scoring.score(stored, iter(texts))
     np.testing.assert_allclose(result.logits, torch.cat(logits)[1:-1], atol=1e-4)
     np.testing.assert_allclose(
-        scoring.embed(stored, texts)[2], torch.cat(states).mean(0), atol=1e-4
+        rtd_jax.Model(stored).embed(texts)[2], torch.cat(states).mean(0), atol=1e-4
     )
 
 

@@ -246,7 +246,8 @@ def _read_blocks(path: Path) -> dict[str, Any]:
 
 def _all_parts(folder: Folder, hosts: int) -> dict[str, str]:
     """Their checksums, once each host has written them. This thread may use no collective."""
-    checksums, deadline = {}, time.monotonic() + _PART_SECONDS
+    checksums: dict[str, str] = {}
+    deadline = time.monotonic() + _PART_SECONDS
     for part in (f"host-{host}" for host in range(hosts)):
         while not folder.has(f"{part}/{_PART}"):
             if time.monotonic() > deadline:

@@ -145,7 +145,7 @@ def _read_sentencepiece(file: Path) -> tuple[tokenizers.Tokenizer, bytes]:
     """The tokenizer without its rules, and its table for normalising characters."""
     from sentencepiece import sentencepiece_model_pb2  # here, since few models need it
 
-    proto = sentencepiece_model_pb2.ModelProto.FromString(file.read_bytes())
+    proto = sentencepiece_model_pb2.ModelProto.FromString(file.read_bytes())  # type: ignore[attr-defined]
     if not proto.pieces or proto.trainer_spec.model_type != proto.trainer_spec.UNIGRAM:
         raise ValueError("it is no Unigram model")
     pieces = [(each.piece, each.score) for each in proto.pieces]

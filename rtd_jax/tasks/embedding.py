@@ -46,7 +46,7 @@ class Embedding(Task):
     tuple_fields: ClassVar = [("query", "positive"), ("query", "positive", "negative")]
     scores_before_training = True
     least_epochs: ClassVar[int] = 1
-    ample_epochs: ClassVar[int] = 1
+    ample_epochs: ClassVar[int] = 10
     defaults: ClassVar = {"train.batch_size": 64, "train.sequence_length": 256, "train.dropout": 0}
 
     @classmethod

@@ -36,7 +36,8 @@ _LIST_NAMES = (
     "topics",
     *LABEL_NAMES,
 )
-_FLAGS = {"1": True, "true": True, "yes": True, "x": True, "0": False, "false": False, "no": False}
+_YES, _NO = ("1", "true", "yes", "y", "x"), ("0", "false", "no", "n")
+_FLAGS = dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False)
 _THRESHOLDS = np.arange(5, 96) / 100
 
 
@@ -204,12 +205,12 @@ def _flag(cell: Any) -> bool | None:
 
 
 def _holds_flags(table: Table, column: str) -> bool:
-    """By most of its first cells, so that a slip in one is refused and does not hide the column."""
-    cells = table.sample(column)
+    """By its first filled cells, so that a slip in one is refused and does not hide the column."""
+    flags = [_flag(cell) for cell in table.sample(column) if not is_missing(cell)]
     named = (
         column.strip() and fold(column) not in ID_NAMES and not fold(column).startswith("unnamed")
     )
-    return bool(named) and sum(_flag(cell) is not None for cell in cells) > 0.8 * len(cells)
+    return bool(named) and 2 * flags.count(None) <= len(flags)
 
 
 def _from_flags(
