@@ -37,7 +37,9 @@ def log_probabilities(spec: NetworkSpec, mask_id: int, params, tokens, real, pla
 def token_scores(model: StoredModel, texts: list[str]) -> list[np.ndarray]:
     (spec, params), tokenizer = (model.network.spec, model.network.params), model.tokenizer
     if spec.head != "mlm":
-        return [np.full(len(each.tokens), each.score) for each in score(model, texts)]
+        summed = bool(model.metadata.electric_rate)  # any other score is a mean
+        found = [(len(each.tokens), each.score) for each in score(model, texts)]
+        return [np.full(count, value / count if summed else value) for count, value in found]
     encoded = [tokenizer.add_special_tokens(ids)[0] for ids in tokenizer.encode(texts)]
     lengths = np.array(list(map(len, encoded)))
     tokens = np.stack([np.pad(ids, (0, lengths.max() - len(ids))) for ids in encoded])

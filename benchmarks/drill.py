@@ -4,8 +4,9 @@
 
 The faults are a kill, a kill while a checkpoint is being written, a frozen process, a spell of
 503s, and a replaced machine, which loses both processes and their disks. The script restarts the
-run as a launcher would, and fails if rtd ever ends with status 2. At the end, every array must
-equal that of an unbroken run, bit for bit. Everything stays on loopback.
+run as a launcher would. It fails if rtd ever ends with status 2, ends with no fault to explain it,
+or does not resume from a recent checkpoint. At the end, every array must equal that of an unbroken
+run, bit for bit. Everything stays on loopback. It needs two free cores.
 """
 
 import argparse
@@ -31,7 +32,7 @@ from rtd_jax.storage.folder import Folder
 
 ROOT = Path(__file__).absolute().parents[1]
 KINDS = ("kill", "kill in a save", "freeze", "503s", "new machine")
-STEPS_PER_FAULT, PATIENCE = 150, 600
+STEPS_PER_FAULT, STEPS_PER_SAVE, PATIENCE = 60, 20, 600
 # A dead run's lease is given up after 3 s, not 30.
 RTD = "import rtd_jax.storage.lock as lock; lock.RENEW_SECONDS = 1; import rtd_jax.__main__"
 
@@ -39,8 +40,9 @@ RTD = "import rtd_jax.storage.lock as lock; lock.RENEW_SECONDS = 1; import rtd_j
 class Hosts:
     def __init__(self, scratch: Path, workdir: str, steps: int) -> None:
         self.scratch, self.processes = scratch, []
-        settings = [f"train.steps={steps}", "parallel.mode=fsdp", "checkpoint.every_steps=50"]
-        settings += ["evaluation.every_steps=1000", "log.every_steps=10"]
+        self.struck, self.reached = False, 0  # since the last start; in any earlier one
+        settings = [f"train.steps={steps}", "parallel.mode=fsdp", "log.every_steps=5"]
+        settings += ["evaluation.every_steps=1000", f"checkpoint.every_steps={STEPS_PER_SAVE}"]
         self.command = [ROOT / "launch/watch.sh", sys.executable, "-c", RTD, "pretrain"]
         self.command += [
             "--config=smoke:cpu",
@@ -59,7 +61,7 @@ class Hosts:
             cluster = {
                 "RTD_COORDINATOR": address,
                 "RTD_PROCESS_COUNT": "2",
-                "RTD_STALL_SECONDS": "90",
+                "RTD_STALL_SECONDS": "30",
             }
             with (self.scratch / f"log{host}").open("w") as log:
                 variables = os.environ | own | cluster
@@ -81,6 +83,13 @@ class Hosts:
             process.kill()
             process.wait()
 
+    def check_resume(self) -> None:
+        """A run that began anew would end with the right weights too. One save may be lost."""
+        logs = self.logs()
+        resumed = max(map(int, re.findall(r"Resuming from step (\d+)", logs)), default=0)
+        if "damaged" in logs or (self.step() and resumed < self.reached - 2 * STEPS_PER_SAVE):
+            sys.exit(f"The run had reached step {self.reached}, and lost its work:\n{logs}")
+
     def run_until(self, condition: Callable[[], bool]) -> None:
         """Once one process has ended badly, the other is ended too, and both start again."""
         deadline = time.monotonic() + PATIENCE
@@ -88,17 +97,22 @@ class Hosts:
             if 2 in self.statuses() or time.monotonic() > deadline:
                 sys.exit(f"The run gave up or made no headway:\n{self.logs()}")
             if any(self.statuses()):
+                if not self.struck:
+                    sys.exit(f"The run ended for no reason:\n{self.logs()}")
                 self.stop()
+                self.check_resume()
+                self.struck, self.reached = False, max(self.reached, self.step())
                 self.start()
             elif condition():
-                return
+                return self.check_resume()
             time.sleep(0.01)
 
 
 def strike(kind: str, hosts: Hosts, bucket: Bucket, draw: random.Random) -> None:
     victim = draw.randrange(2)
+    hosts.struck = kind != "503s"  # which are few enough to be ridden out
     if kind == "503s":
-        bucket.refusals, bucket.lost_deletes = draw.randint(3, 12), 2
+        bucket.refusals, bucket.lost_deletes = draw.randint(3, 8), 2
     elif kind == "new machine":
         hosts.stop()
         for disk in hosts.scratch.glob("disk*"):
@@ -113,7 +127,7 @@ def strike(kind: str, hosts: Hosts, bucket: Bucket, draw: random.Random) -> None
     else:
         seen = len(bucket.requests)
         if kind == "kill in a save":
-            hosts.run_until(lambda: any("upload" in each for each in bucket.requests[seen + 4 :]))
+            hosts.run_until(lambda: any("blocks.safetensors" in x for x in bucket.requests[seen:]))
         hosts.processes[victim].kill()
         hosts.processes[victim].wait()
 
@@ -157,7 +171,7 @@ def main() -> None:
             hosts.start()
             try:
                 for number, kind in enumerate(planned, 1):
-                    due = number * STEPS_PER_FAULT - draw.randrange(50)
+                    due = number * STEPS_PER_FAULT - draw.randrange(STEPS_PER_SAVE)
                     hosts.run_until(lambda due=due, hosts=hosts: hosts.step() >= due)
                     print(f"Fault {number}, at step {hosts.step()}: {kind}", flush=True)
                     strike(kind, hosts, bucket, draw)

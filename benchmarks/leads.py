@@ -46,7 +46,8 @@ class Guesser(nn.Module):
 class BoundaryWindow(ReplacedTokenDetection):
     """Guesses each selected token from the states at the ends of a window of 3 to 12 around it.
 
-    This is ModernELECTRA's loss (arXiv 2611.31495), at its weight beside that of detection.
+    This is ModernELECTRA's loss (arXiv 2611.31495), at its weight beside that of detection. It
+    needs the correction loss, whose output layer it shares. A window may cross into the next piece.
     """
 
     seen: list | None = None  # gets the discriminator's states

@@ -61,11 +61,12 @@ run_job() {
     ! $ended_by_slurm || exit "$status"
     case $status in
       0 | 2 | 130) exit "$status" ;; # finished, refused, or stopped by the user
-      143)
-        echo "Requeueing job $SLURM_JOB_ID, which will resume from the last checkpoint."
-        exec scontrol requeue "$SLURM_JOB_ID"
-        ;;
     esac
+    # The warning comes once, so a crash after it must requeue too. Slurm 23.02 added the end time.
+    if ((status == 143 || ${SLURM_JOB_END_TIME:-2**62} - $(date +%s) < 360)); then
+      echo "Requeueing job $SLURM_JOB_ID, which will resume from the last checkpoint."
+      exec scontrol requeue "$SLURM_JOB_ID"
+    fi
     if ((++crashes > RETRIES)); then
       echo "Giving up after $crashes crashes."
       exit "$status"

@@ -160,7 +160,8 @@ existed=false  # the VM has been ready at some time, so the flags that create it
 standing=false # the VM was ready, and this script has not deleted it since
 launched=false # this script has begun training at some time, so what runs on the VM is its own
 started=false  # the workers' statuses are those of the present attempt
-crashes=0      # on the present VM, each within an hour of the one before
+misses=0       # looks in a row at which a worker did not answer
+crashes=0      # on the present VM, each within six hours of the one before
 last_crash=0
 
 run() {
@@ -222,8 +223,10 @@ replace_vm() {
 tend_workers() {
   local statuses
   if ! statuses=$(worker_statuses); then
-    $started || count_crash "Cannot reach every worker."
+    # Training may well go on without ssh, but then nothing would ever end it.
+    if ! $started || ((++misses % 60 == 0)); then count_crash "Cannot reach every worker."; fi
   elif $started; then
+    misses=0
     worker news || true
     judge "$statuses"
   elif [[ $statuses != *running* ]]; then
@@ -278,7 +281,7 @@ survives() { sleep "$poll" && [[ $(vm_state) == READY ]]; }
 
 count_crash() {
   say "$1"
-  ((SECONDS - last_crash < 3600)) || crashes=0 # rare crashes must not add up over weeks
+  ((SECONDS - last_crash < 6 * 3600)) || crashes=0 # rare crashes must not add up over weeks
   crashes=$((crashes + 1)) last_crash=$SECONDS
   if ((crashes > retries)) && survives; then
     say "Giving up after $crashes failure(s) on this VM."
@@ -287,8 +290,12 @@ count_crash() {
 }
 
 finish() {
-  if $delete && delete_vm; then exit "$1"; fi
-  leave "$1"
+  $delete || leave "$1"
+  for _ in 1 2 3; do
+    if delete_vm; then exit "$1"; fi
+    sleep "$poll"
+  done
+  leave 1
 }
 
 leave() {

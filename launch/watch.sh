@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Runs an rtd command, and kills it if its steps stop, so that its launcher starts it again.
 #
-# RTD_STALL_SECONDS is how long they may stop (default: 1800). The time before the first step and
-# after the last does not count.
+# RTD_STALL_SECONDS is how long they may stop (default: 1800). Compiling the step counts as a
+# stop, but preparing text and restoring a checkpoint do not.
 set -euo pipefail
 
 limit=${RTD_STALL_SECONDS:-1800}

@@ -1,6 +1,7 @@
 """The ways in which a command ends early, none of them a fault in the program."""
 
 import difflib
+import errno
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
@@ -19,6 +20,12 @@ class UserError(Exception):
 
 class Unreachable(Exception):
     """A remote store failed to answer. Nothing needs mending, and another try may succeed."""
+
+
+def may_pass(error: BaseException | None) -> bool:
+    """Whether a remote store or a network file system failed, and the user has nothing to mend."""
+    codes = errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN
+    return isinstance(error, Unreachable) or (isinstance(error, OSError) and error.errno in codes)
 
 
 class Interrupted(KeyboardInterrupt):

@@ -10,14 +10,18 @@ from pathlib import Path
 
 import fsspec
 import huggingface_hub
+import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 from bucket import emulated_bucket
+from jax.experimental.layout import Format, Layout
 from launching import LAUNCH
-from runs import assert_identical, light_arguments
+from runs import assert_identical, light_arguments, wait_until
 from word_corpus import make_corpus
 
 from rtd_jax import UserError
+from rtd_jax.checkpoints.parts import joined, own_part
 from rtd_jax.checkpoints.saving import Checkpoints
 from rtd_jax.config.settings import ReadConfig
 from rtd_jax.data.corpus import Corpus
@@ -116,6 +120,35 @@ def test_checkpoints_need_no_renaming_of_folders(tmp_path, monkeypatch):
     (tmp_path / "2/manifest.json").write_text("damaged")
     assert checkpoints.latest_sound(tidy=True) == 1 and (tmp_path / "2.damaged").is_dir()
     assert_identical(checkpoints.read(1), state)
+
+
+def test_a_hosts_part_survives_any_order_of_axes_on_its_device(tmp_path, monkeypatch):
+    whole = np.arange(12.0, dtype=np.float32).reshape(3, 4)
+    by_columns = Format(Layout(major_to_minor=(1, 0)), jax.numpy.zeros(1).sharding)
+    state = {"weights": jax.device_put(whole, by_columns)}
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    stored = safetensors.numpy.load(safetensors.numpy.save(own_part(state)))
+    assert_identical(joined([stored]), {"weights": whole})
+
+
+def test_a_file_system_that_falters_is_not_taken_for_an_empty_workdir_or_a_mistake(
+    rtd, light_run, text_file, monkeypatch
+):
+    def stale(path):
+        if str(path).startswith(str(light_run)):
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return scandir(path)
+
+    scandir = os.scandir
+    monkeypatch.setattr(os, "scandir", stale)
+    status, _, messages = rtd(*light_arguments(text_file, light_run))
+    assert status == 1 and "Try the same command again" in messages
+
+
+def test_a_run_that_wakes_after_another_has_come_and_gone_stops(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "RENEW_SECONDS", 0.2)
+    with lock.locked(Folder(tmp_path)) as check, pytest.raises(UserError, match="taken over"):
+        wait_until(lambda: (tmp_path / "run.lease").unlink(missing_ok=True) or check())
 
 
 def test_a_workdir_is_held_against_nodes_that_its_flock_does_not_reach(tmp_path, monkeypatch):

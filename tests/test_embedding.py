@@ -92,6 +92,21 @@ def test_the_command_writes_a_row_for_each_line_and_overwrites_nothing(
     assert status == 2 and "exists already" in message
 
 
+def test_a_document_is_embedded_with_its_title(rtd, bert, tmp_path):
+    record, model = {"_id": "1", "title": "the chef", "text": "a meal"}, rtd_jax.load(bert)
+    file = write(tmp_path, "corpus.jsonl", json.dumps(record))
+    rtd("embed", bert, "--input", file, "--out", tmp_path / "out.npy")
+    for vectors in (np.load(tmp_path / "out.npy"), model.embed([record])):
+        np.testing.assert_array_equal(vectors, model.embed(["the chef a meal"]))
+
+
+def test_training_on_answers_alone_is_validated_on_real_questions(tmp_path):
+    file = write(tmp_path, "a.csv", "question,answer\nfilm,the good film\nplot,the bad plot\n")
+    data = read("embedding", file, data__text_field="answer")
+    assert data.training[0][0].example.texts == ("the good film",)
+    assert cases_of(data)[0].example.texts == ("film", "the good film")
+
+
 def test_a_collections_scores_are_scikit_learns(tmp_path):
     draws = np.random.default_rng(0)
     gains = draws.integers(1, 3, (9, 30)) * (draws.random((9, 30)) < 0.1)
@@ -116,9 +131,11 @@ def test_a_collections_scores_are_scikit_learns(tmp_path):
     ("content", "message"),
     [
         ("sentence1,sentence2,score\na b,c d,1\ne f,g h,0\n", "not all of its pairs"),
+        ("query,text,label\n" + "a,b,1\n" * 120 + "c,d,0\n", "not all of its pairs"),
         ("left,right\nthe good film,the bad plot\nthe bad film,a good plot\n", "data.pair_field"),
         ("query,positive\na,the same\nb,the same\n", "only one document or answer"),
     ],
+    ids=["graded", "sorted by label", "unnamed", "one answer"],
 )
 def test_pairs_that_cannot_teach_are_refused(content, message, tmp_path):
     with pytest.raises(UserError, match=message):

@@ -3,6 +3,7 @@ import os
 import shlex
 import signal
 import subprocess
+import time
 
 import pytest
 from launching import AWKWARD, LAUNCH, Trainer, path_with, python_program, wait_until
@@ -29,10 +30,10 @@ def submit(tmp_path, trainer):
         "RTD_COORDINATOR": "left-over:1",
     }
 
-    def submit(*flags, training=TRAINING):
+    def submit(*flags, training=TRAINING, **variables):
         command = [LAUNCH / "slurm.sh", *flags, "--", *training]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        return subprocess.Popen(command, cwd=tmp_path, env=environment, **pipes)
+        return subprocess.Popen(command, cwd=tmp_path, env=environment | variables, **pipes)
 
     return submit
 
@@ -73,6 +74,12 @@ def test_only_crashes_are_retried_and_not_for_ever(submit, trainer, endings, sta
     trainer.plan("n2", *endings)
     assert outcome(submit("--nodes=2"))[0] == status
     assert len(trainer.starts("n1")) == starts
+
+
+def test_a_crash_near_the_time_limit_requeues(submit, trainer, tmp_path):
+    trainer.plan("n1", 1)
+    assert outcome(submit(SLURM_JOB_END_TIME=str(int(time.time()) + 200)))[0] == 0
+    assert (tmp_path / "rtd-31007.log").read_text().count("Requeueing") == 1
 
 
 def test_a_cancelled_job_does_not_requeue_itself(submit, trainer, tmp_path):

@@ -311,3 +311,11 @@ def test_an_expired_login_ends_the_watch_and_a_lost_network_does_not(training, c
     launcher.until(lambda: launcher.output.count("pod is out of reach") == 2)
     cloud.write("list-errors", [advice.format("Reauthentication failed.")] * 9)
     launcher.ends(1, "login has expired", "pod is billed")
+
+
+def test_a_vm_that_ssh_has_lost_is_given_up_and_deleted_at_a_second_try(training, cloud):
+    launcher = training(*SPOT, "--retries=0", "--delete", "--poll=0")
+    cloud.write("delete-errors", ["The service is unavailable"])
+    cloud.write("ssh-errors", ["Permission denied (publickey)"] * 99)
+    launcher.ends(1, "Cannot reach every worker", "Giving up")
+    assert cloud.read("vm") is None and len(cloud.calls("delete")) == 2

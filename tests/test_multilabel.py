@@ -33,6 +33,11 @@ RECORDS = [{"text": text, "labels": list(x)} for text, x in zip(TEXTS, LABELS, s
         ),
         ("a.csv", "id,text,fun,long story\n0,good film,1,1.0\n1,bad plot,0,TRUE\n1,the rose,,0\n"),
         ("a.csv", "text,fun,long story,note\ngood film,Y,x,\nbad plot,N,x,\nthe rose,n,,ask"),
+        ("a.csv", "text,fun,long story,rating\ngood film,1,1,5\nbad plot,0,1,3\nthe rose,0,0,4"),
+        (
+            "a.tsv",
+            "text\ttags\ngood film\t('fun', 'long story')\nbad plot\t{'long story'}\nthe rose\t()",
+        ),
     ],
 )
 def test_every_way_to_write_the_labels_gives_the_same(name, content, tmp_path):
@@ -104,3 +109,8 @@ def test_a_slip_among_few_flags_is_refused_and_does_not_hide_the_label(tmp_path)
     file = write(tmp_path, "a.csv", "text,fun,long\ngood film,l,1\nbad plot,0,1\nthe rose,1,0\n")
     with pytest.raises(UserError, match="line 2: 'fun' is 'l'"):
         read("multilabel", file)
+
+
+def test_a_stray_semicolon_among_commas_is_pointed_out(tmp_path, caplog):
+    read("multilabel", write(tmp_path, "a.tsv", "text\ttags\nfilm\ta,b\nplot\ta,c\nrose\ta;b\n"))
+    assert "more cells have a comma" in caplog.text

@@ -37,7 +37,9 @@ def own_part(state: Any) -> Arrays:
             writer = min(sorted(hosts), key=loads.__getitem__)
             loads[writer] += leaf.size // len(holders)
             if writer == jax.process_index() or not leaf.ndim:  # so that no part is empty
-                part[(*folders, f"{last}@{'_'.join(map(str, start))}")] = np.array(local[start])
+                # safetensors writes memory as it lies, and a device may keep any order of axes.
+                block = np.array(local[start], order="C")
+                part[(*folders, f"{last}@{'_'.join(map(str, start))}")] = block
     return unflatten_dict(part)
 
 

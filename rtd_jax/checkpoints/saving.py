@@ -27,7 +27,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from rtd_jax.checkpoints.parts import joined, leaf_name
 from rtd_jax.config.settings import CheckpointConfig
-from rtd_jax.errors import Unreachable, UserError
+from rtd_jax.errors import Unreachable, UserError, may_pass
 from rtd_jax.storage.folder import Folder, plainly_named, sha256
 
 log = logging.getLogger(__name__)
@@ -102,6 +102,8 @@ class Checkpoints:
                 return joined(_read_blocks(path / f"host-{host}") for host in range(hosts))
             return _restore(path)
         except Exception as error:  # Orbax raises all kinds
+            if may_pass(error):
+                raise
             raise UserError(f"Cannot open checkpoint {step} in {self.folder}: {error}") from None
 
     def restore(self, step: int, shapes: Any) -> Any:
@@ -145,6 +147,9 @@ class Checkpoints:
     def _write(self, step: int, tree: dict[str, Any], notes: dict[str, Any]) -> None:
         folder, hosts = self.folder / str(step), jax.process_count()
         own = folder if hosts == 1 else folder / f"host-{jax.process_index()}"
+        if self.folder.remote and self._verified is not None:  # all hosts have resumed from it
+            self._clear_local(self._verified)
+            self._verified = None
         try:
             self.folder.write(f"{step}{_UNFINISHED}", "")
             manifest = {"format": 1, "step": step, **notes, "sha256": _write_arrays(own, tree)}
@@ -157,7 +162,7 @@ class Checkpoints:
             folder.write_json(_MANIFEST, sealed(manifest))
         except Exception as error:  # Orbax raises all kinds
             shutil.rmtree(own.path, ignore_errors=True)
-            if isinstance(error, Unreachable):
+            if may_pass(error):
                 raise
             cause = str(error).partition(" [")[0]
             raise UserError(

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from rtd_jax.cli import process
 from rtd_jax.cli.arguments import parser
-from rtd_jax.errors import Interrupted, Unreachable, UserError
+from rtd_jax.errors import Interrupted, Unreachable, UserError, may_pass
 from rtd_jax.report.terminal import MessageHandler, messages, plain
 
 
@@ -34,12 +34,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except (UserError, OSError) as error:
-        messages.print(Text.assemble(("Error: ", "bold red"), plain(str(error))), soft_wrap=True)
-        return _leave(2)
-    except Unreachable as error:
-        messages.print(f"Error: {plain(str(error))} Try the same command again.", soft_wrap=True)
-        return _leave(1)
+    except (UserError, OSError, Unreachable) as error:
+        text = plain(str(error)) + " Try the same command again." * may_pass(error)
+        messages.print(Text.assemble(("Error: ", "bold red"), text), soft_wrap=True)
+        return _leave(1 if may_pass(error) else 2)
     except Exception:
         traceback.print_exc()
         return _leave(1)

@@ -12,6 +12,7 @@ import numpy as np
 
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import UserError
+from rtd_jax.storage import heartbeat
 from rtd_jax.storage.folder import Folder, Location, cache_dir, cache_room, is_remote, sha256
 
 log = logging.getLogger(__name__)
@@ -134,6 +135,7 @@ class Stream:
         if index not in self._maps:
             shard = self.shards[index]
             self._verify(shard)
+            heartbeat.beat()  # the first batch may need every shard
             with (self.folder.path / shard.name).open("rb") as file:
                 memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             memory.madvise(mmap.MADV_RANDOM)  # rows are shuffled, so reading ahead is wasted

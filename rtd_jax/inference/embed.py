@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from rtd_jax.config.settings import DataConfig, ReadConfig
-from rtd_jax.data import reading
+from rtd_jax.config.settings import ReadConfig
 from rtd_jax.data.pieces import Piece
+from rtd_jax.data.reading import ReadLog
 from rtd_jax.data.reading.decoding import nfc
 from rtd_jax.errors import UserError
 from rtd_jax.inference.forward import Forward
-from rtd_jax.inference.score import TEXTS_AT_ONCE, checked_text, chunks, read_texts, window_outputs
+from rtd_jax.inference.score import TEXTS_AT_ONCE, checked_text, chunks, window_outputs
 from rtd_jax.models.stored import StoredModel
 from rtd_jax.report.progress import counting
 from rtd_jax.storage.folder import Folder, Location, replacing
+from rtd_jax.tasks.retrieval import read_searchable
 
 log = logging.getLogger(__name__)
 
@@ -60,9 +61,11 @@ def embed_file(
     folder = Folder(parent or ".")
     if not name or folder.has(name) or os.path.lexists(folder.path / name):
         raise UserError(f"{os.fspath(out)!r} exists already. Choose another --out, or remove it.")
-    shape = sum(1 for _ in read_texts(source, config)), stored.network.spec.width
+    reading = ReadLog()
+    shape = sum(1 for _ in read_searchable(source, config, reading)), stored.network.spec.width
+    reading.report()
     warn_if_untrained(stored)
-    texts, done = reading.read_texts(source, DataConfig(**vars(config)), reading.ReadLog()), 0
+    texts, done = read_searchable(source, config, ReadLog()), 0
     with (
         replacing(folder.path / name) as scratch,
         scratch.open("wb") as file,

@@ -18,7 +18,7 @@ from rtd_jax.models.spec import NetworkSpec
 from rtd_jax.nn.attention.choice import compute_for
 from rtd_jax.nn.layers import ComputeOptions
 from rtd_jax.nn.pooling import pool
-from rtd_jax.training import heartbeat
+from rtd_jax.storage import heartbeat
 from rtd_jax.training.divergence import DIVERGENCE_REMEDY
 
 _SHORTEST_ROW = 64

@@ -10,7 +10,7 @@ import numpy as np
 
 from rtd_jax.data.batch import Batch, Params
 from rtd_jax.objectives.objective import PretrainObjective
-from rtd_jax.training import heartbeat
+from rtd_jax.storage import heartbeat
 from rtd_jax.training.parallel import DeviceLayout
 from rtd_jax.training.step import row_keys
 

@@ -235,7 +235,9 @@ class _Tuner:
         if best is not None:
             which = f"epoch {kept} of {epochs}" if kept else "the one before training"
             log.info(f"The model is {which}, which had the best validation {name}.")
-        if _is_still_improving([line for line in lines if line["step"]], name):
+        if scored.scores.get(name) == 0:
+            log.warning(f"The validation {name} is 0. Train anew with more epochs or examples.")
+        elif _is_still_improving([line for line in lines if line["step"]], name):
             log.warning(
                 f"The run ended while still improving fast. Train a new one with more than "
                 f"{epochs} train.epochs, or a higher optimizer.learning_rate."

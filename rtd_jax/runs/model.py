@@ -11,6 +11,7 @@ import tokenizers
 
 from rtd_jax.config.settings import Dtype, ReadConfig
 from rtd_jax.data.batch import Params
+from rtd_jax.data.reading import ReadLog
 from rtd_jax.data.reading.held import as_sources, has_columns
 from rtd_jax.errors import UserError
 from rtd_jax.inference.embed import embed, warn_if_untrained
@@ -25,6 +26,7 @@ from rtd_jax.report.notebook import ScoreResult, ScoreResults, TraceResult
 from rtd_jax.runs.evaluate import evaluate
 from rtd_jax.runs.prepare import Sources
 from rtd_jax.storage.folder import Location
+from rtd_jax.tasks.retrieval import read_searchable
 from rtd_jax.training.divergence import has_diverged
 
 Result = dict[str, Any]
@@ -143,7 +145,7 @@ class Model:
             self._has_embedded = True
             warn_if_untrained(self._stored)
         none = np.zeros((0, self._stored.network.spec.width), np.float32)
-        return np.concatenate([none, *embed(self._stored, _texts(texts))])
+        return np.concatenate([none, *embed(self._stored, _texts(texts, titled=True))])
 
     @overload
     def predict(self, inputs: str) -> Result: ...  # type: ignore[overload-overlap]
@@ -221,9 +223,11 @@ class Model:
         return export(changed, out, network)
 
 
-def _texts(given: Iterable[str]) -> Iterable[str]:
+def _texts(given: Iterable[str], *, titled: bool = False) -> Iterable[str]:
     """The texts themselves, or the column of a table that holds them."""
     if not has_columns(given):
         return given
     with as_sources(given, "texts") as [source]:
+        if titled:
+            return list(read_searchable(source, ReadConfig(), ReadLog()))
         return list(read_texts(source, ReadConfig()))

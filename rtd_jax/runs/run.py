@@ -18,7 +18,7 @@ from rtd_jax.data.reading.files import find_files
 from rtd_jax.data.reading.log import ReadLog
 from rtd_jax.data.reading.tfds import is_tfds
 from rtd_jax.data.tokenizer import Tokenizer
-from rtd_jax.errors import UserError
+from rtd_jax.errors import UserError, may_pass
 from rtd_jax.report.progress import TrainingProgress
 from rtd_jax.runs.report import leaving_report
 from rtd_jax.storage.folder import Folder, Location
@@ -46,6 +46,8 @@ def open_run(location: Location, config: RunConfig) -> Iterator["Run"]:
             try:
                 checks.append(stack.enter_context(locked(folder)))
             except OSError as error:
+                if may_pass(error):
+                    raise
                 raise UserError(f"Cannot write in the workdir {folder}: {error}.") from None
             return has_begun(folder)
 

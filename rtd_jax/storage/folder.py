@@ -106,7 +106,8 @@ class Folder:
             names = (name.removeprefix(f"{self._prefix}/") for name in found)
             return sorted(name for name in names if name and not name.endswith("/"))
         # Unlike `Path.rglob`, this bears with a folder that a running save renames meanwhile.
-        listed = (Path(root, name) for root, _, names in os.walk(self.path) for name in names)
+        walk = os.walk(self.path, onerror=_raise_unless_absent)
+        listed = (Path(root, name) for root, _, names in walk for name in names)
         paths = (path for path in listed if path.is_file())
         return sorted(path.relative_to(self.path).as_posix() for path in paths)
 

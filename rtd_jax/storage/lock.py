@@ -63,8 +63,7 @@ def _leased(folder: Folder) -> Iterator[Callable[[], None]]:
         folder.write(_lease_name(folder), json.dumps({"owner": owner, "renewed": time.time()}))
 
     def is_ours() -> bool:
-        lease = _read(folder)
-        return not lease or owner in lease
+        return owner in _read(folder)  # if it is gone, another run has come and gone
 
     def keep_renewing() -> None:
         while not released.wait(RENEW_SECONDS):

@@ -26,18 +26,10 @@ from rtd_jax.tasks.whole_texts import opens_piece, whole_pieces
 
 log = logging.getLogger(__name__)
 
-_LIST_NAMES = (
-    "labels",
-    "label",
-    "tags",
-    "categories",
-    "classes",
-    "intents",
-    "topics",
-    *LABEL_NAMES,
-)
+_LIST_NAMES = ("labels", "label", "tags", "categories", "classes", "intents", "topics")
 _YES, _NO = ("1", "true", "yes", "y", "x"), ("0", "false", "no", "n")
 _FLAGS = dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False)
+_TUPLE_OR_SET = re.compile(r"""[({](['"].*['"],?)[)}]|\(\)|set\(\)""")  # as pandas saves them
 _THRESHOLDS = np.arange(5, 96) / 100
 
 
@@ -62,7 +54,8 @@ class Multilabel(Task):
         column = config.label_field or spec.label_field or table.find_any(_LIST_NAMES)
         if not column or not (config.label_field or table.find(column)):
             flags = [name for name in table.columns if _holds_flags(table, name)]
-            if flags and (labelled or spec.text_fields):
+            column = column or table.find_any(LABEL_NAMES)  # a mere `rating` or `category`
+            if len(flags) > bool(column and table.find(column)) and (labelled or spec.text_fields):
                 return _from_flags(read_table(source, config, log), flags, spec, config, log)
         examples, spec = read_rows(
             source, replace(spec, label_field=column), config, log, labelled=labelled
@@ -183,12 +176,21 @@ def _probabilities(outputs: Outputs) -> np.ndarray:
 def _separator(examples: Sequence[Example]) -> str | None:
     """A bar or a semicolon outranks a comma, since names of labels hold commas more often."""
     cells = [x.target for x in examples if isinstance(x.target, str) and x.target[:1] != "["]
-    return next((mark for mark in "|;,\n" if any(mark in cell for cell in cells)), None)
+    counts = {mark: sum(mark in cell for cell in cells) for mark in "|;,\n"}
+    chosen = next((mark for mark, count in counts.items() if count), None)
+    if chosen and counts[","] > counts[chosen]:
+        log.warning(
+            f"{examples[0].origin.file}: labels are taken to be parted by {chosen!r}, but more "
+            "cells have a comma. If that parts them, use --set data.label_separator=,"
+        )
+    return chosen
 
 
 def _labels_in(cell: Any, separator: str | None, origin: Origin) -> tuple[str, ...]:
     if is_missing(cell):
         return ()
+    if isinstance(cell, str) and (written := _TUPLE_OR_SET.fullmatch(cell)):
+        cell = f"[{written[1] or ''}]"
     items = [cell]
     if isinstance(cell, list) or (isinstance(cell, str) and re.fullmatch(r"\[.*\]", cell, re.S)):
         items = list_items(cell)

@@ -3,10 +3,19 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rtd_jax.config.settings import DataConfig, ReadConfig, TaskConfig
-from rtd_jax.data.reading import Origin, ReadLog, Table, format_of, read_documents, read_table
+from rtd_jax.data.reading import (
+    Origin,
+    ReadLog,
+    Table,
+    format_of,
+    read_documents,
+    read_table,
+    read_texts,
+)
 from rtd_jax.data.reading.documents import is_prose
 from rtd_jax.data.reading.numbers import parse_numbers
 from rtd_jax.data.reading.table import TEXT_NAMES, fold
@@ -15,7 +24,7 @@ from rtd_jax.storage.folder import Folder
 from rtd_jax.tasks.examples import Example, is_missing, label_key
 
 _QUERY_NAMES = ("query", "anchor", "question", "sentence1", "text1", "question1", "premise")
-_ANSWER_NAMES = ["positive", "pos", "positives", "answer", "passage", "document", "context"]
+_ANSWER_NAMES = ["positive", "pos", "positives", "passage", "document", "context", "answer"]
 _ANSWER_NAMES += ["sentence2", "text2", "question2", "hypothesis", "text"]
 _NEGATIVE = re.compile(r"(hard[ _])?neg(ative)?s?([ _]?\d+)?")
 _QRELS = re.compile(r"(.*?)/?qrels/([^/]+)\.tsv")
@@ -41,6 +50,9 @@ def read_retrieval(
         return _read_collection(*collection, config, log, training)
     if format_of(source, config) != "text":
         table = read_table(source, config, ReadLog())
+        has_pairs = table.find_any(_QUERY_NAMES) and table.find_any(_ANSWER_NAMES)
+        if has_pairs and not training and not config.pair_field:  # real queries tell more
+            config = replace(config, text_field=None)
         if columns := _pair_columns(table, config):
             return list(_pairs(read_table(source, config, log), columns, log))
         if table.find("_id") and table.find("text") and not config.text_field:
@@ -50,6 +62,15 @@ def read_retrieval(
         Example(Origin(source, number, "document"), (passage.text,), DOCUMENT)
         for number, passage in enumerate(read_documents([source], reading, log), 1)
     ]
+
+
+def read_searchable(source: str, config: ReadConfig, log: ReadLog) -> Iterator[str]:
+    """A text for each line or record. BEIR's documents have their titles, as in training."""
+    if format_of(source, config) != "text" and not config.text_field:
+        table = read_table(source, config, ReadLog())
+        if all(map(table.find, ("_id", "title", "text"))):
+            return (each.texts[0] for each in _records(source, config, log))
+    return read_texts(source, DataConfig(**vars(config)), log)
 
 
 def _pair_columns(table: Table, config: TaskConfig) -> list[str]:
@@ -71,19 +92,20 @@ def _pair_columns(table: Table, config: TaskConfig) -> list[str]:
                 "data.pair_field=NAME. For raw documents, name only data.text_field."
             )
         return []
-    label = table.find_any(("label", "score", "is_duplicate", "gold_label"))
-    if label and len(set(map(str, table.sample(label)))) > 1:
-        raise UserError(
-            f"{table.origin} has a column {label!r}, so not all of its pairs may belong together. "
-            "Keep only those that do, and remove that column."
-        )
     return [query, answer, *negatives]
 
 
 def _pairs(table: Table, columns: list[str], log: ReadLog) -> Iterator[Example]:
     query, answer, *others = columns
     log.use(table.origin.file, pairs=f"{query!r} and {answer!r}")
+    label, labels = table.find_any(("label", "score", "is_duplicate", "gold_label")), set()
     for origin, fields in table:
+        labels.add(label and label_key(str(fields[label])))
+        if len(labels) > 1:
+            raise UserError(
+                f"{table.origin} has a column {label!r}, so not all of its pairs may belong "
+                "together. Keep only those that do, and remove that column."
+            )
         queries, answers = (_texts(fields[name], name, origin) for name in (query, answer))
         negatives = [text for name in others for text in _texts(fields[name], name, origin)]
         if len(negatives) > MOST_NEGATIVES:
@@ -153,7 +175,7 @@ def _read_collection(
     return [*asked, *documents.values()]
 
 
-def _records(source: str, config: TaskConfig, log: ReadLog) -> Iterator[Example]:
+def _records(source: str, config: ReadConfig, log: ReadLog) -> Iterator[Example]:
     """Each record's title and text, under its id."""
     table = read_table(source, config, log)
     id, text = table.find_any(("_id", "id")), table.require("text", "data.text_field")

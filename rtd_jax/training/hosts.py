@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from rtd_jax.errors import UserError
+from rtd_jax.errors import UserError, may_pass
 
 _HEARTBEAT_SECONDS = 30  # how soon the others give up on a host that fell silent
 
@@ -125,8 +125,8 @@ def on_primary(job: Callable[[], Any]) -> Any:
         worker.join(1)
         if on_all(outcome.done()):
             break
-    if isinstance(outcome.exception(), UserError | OSError):
-        return _share({"error": str(outcome.exception())})
+    if isinstance(error := outcome.exception(), UserError | OSError) and not may_pass(error):
+        return _share({"error": str(error)})
     return _share({"result": outcome.result()})
 
 

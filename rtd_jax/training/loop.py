@@ -18,7 +18,7 @@ from rtd_jax.checkpoints.saving import Checkpoints
 from rtd_jax.config.settings import RunConfig
 from rtd_jax.data.batch import Batch, Params
 from rtd_jax.errors import Interrupted, UserError
-from rtd_jax.training import heartbeat
+from rtd_jax.storage import heartbeat
 from rtd_jax.training.divergence import DIVERGENCE_REMEDY, has_diverged
 from rtd_jax.training.hosts import is_primary, on_all, on_primary
 from rtd_jax.training.profiling import ProfileWindow

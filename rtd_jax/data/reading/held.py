@@ -12,8 +12,11 @@ from rtd_jax.data.reading.files import HELD
 from rtd_jax.data.reading.parquet import with_label_names
 from rtd_jax.errors import UserError
 
-# One word of ASCII; a URL or a path from a root; or anything that ends as a file's name does.
-_PATH = re.compile(r"[!-~]*[^\s.!?,]|(\w+://|~?/|\.\.?/)\S.*|.{1,255}\.[A-Za-z]\w{0,7}", re.ASCII)
+# One word of ASCII, or any with a slash; a URL or a path from a root; or a name with an extension.
+_PATH = re.compile(
+    r"([!-~]*|\S{1,99}/\S{0,99})[^\s.!?,。]|(\w+://|~?/|\.\.?/)\S.*|.{1,255}\.[A-Za-z]\w{0,7}",
+    re.ASCII,
+)
 
 
 @contextmanager
