@@ -43,6 +43,7 @@ class Hosts:
         self.struck, self.reached = False, 0  # since the last start; in any earlier one
         settings = [f"train.steps={steps}", "parallel.mode=fsdp", "log.every_steps=5"]
         settings += ["evaluation.every_steps=1000", f"checkpoint.every_steps={STEPS_PER_SAVE}"]
+        settings += ["objective.name=mlm", "model.dropout=0"]  # which compiles fastest
         self.command = [ROOT / "launch/watch.sh", sys.executable, "-c", RTD, "pretrain"]
         self.command += [
             "--config=smoke:cpu",
@@ -61,7 +62,7 @@ class Hosts:
             cluster = {
                 "RTD_COORDINATOR": address,
                 "RTD_PROCESS_COUNT": "2",
-                "RTD_STALL_SECONDS": "30",
+                "RTD_STALL_SECONDS": "45",
             }
             with (self.scratch / f"log{host}").open("w") as log:
                 variables = os.environ | own | cluster
