@@ -235,6 +235,7 @@ class _Tuner:
         if best is not None:
             which = f"epoch {kept} of {epochs}" if kept else "the one before training"
             log.info(f"The model is {which}, which had the best validation {name}.")
+        name = scored.task.main_score if name == "loss" else name
         if scored.scores.get(name) == 0:
             log.warning(f"The validation {name} is 0. Train anew with more epochs or examples.")
         elif _is_still_improving([line for line in lines if line["step"]], name):

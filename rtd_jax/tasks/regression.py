@@ -85,6 +85,11 @@ class Regression(Task):
         true, said = case.example.target, prediction["value"]
         return Review(f"{true:g}", f"{said:.4g}", abs(true - said))
 
+    @property
+    def best_by(self) -> str:
+        """An epoch can rank the examples well and still be far from their values."""
+        return self.main_score if self.spec.name == "stsb" else "loss"
+
     def is_placeholder(self, target: Any) -> bool:
         return target == -1
 

@@ -152,7 +152,7 @@ class Task(ABC):
 
     @property
     def best_by(self) -> str:
-        """The score by which the best epoch is chosen."""
+        """The score by which the best epoch is chosen, or "loss"."""
         return self.main_score
 
     def is_among(self, example: Example, training: set[tuple[str, ...]]) -> bool:

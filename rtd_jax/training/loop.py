@@ -42,7 +42,7 @@ class TrainingJob:
     worst_loss: float  # on held-out data, beyond which the run has diverged
     # Warnings about the course of the run, given its training lines so far.
     diagnose: Callable[[Sequence[MetricsLine]], list[str]] = lambda lines: []
-    keep_best_by: str | None = None  # the held-out figure whose highest step is kept
+    keep_best_by: str | None = None  # a held-out score, or "loss": its best step is kept
     evaluates_first: bool = False  # before any training
 
 
@@ -208,8 +208,12 @@ class Loop:
 
     def _beats_best(self, heldout: MetricsLine) -> bool:
         """Of equal scores, the lower loss wins."""
-        name, best = str(self.job.keep_best_by), self._best
-        return not best or (heldout[name], -heldout["loss"]) > (best[name], -best["loss"])
+        name = str(self.job.keep_best_by)
+
+        def merit(line: MetricsLine) -> tuple[float, float]:
+            return 0 if name == "loss" else line[name], -line["loss"]
+
+        return not self._best or merit(heldout) > merit(self._best)
 
     def _stored_best(self, step: int) -> MetricsLine | None:
         lines, best = self.metrics.lines if self.metrics else [], self.checkpoints.best(step)
