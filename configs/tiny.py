@@ -4,7 +4,7 @@ rtd pretrain --config tiny --data TEXT --workdir runs/tiny
 
 The paper's recipe learns almost nothing in that time. This one has modern blocks with repeat heads,
 Muon, a light discriminator weight and the correction loss. They were chosen on short runs, which
-say nothing about long ones. Lower-casing would gain about 0.01, but taggers need case.
+say nothing about long ones. It keeps case, which taggers need.
 """
 
 from ml_collections import ConfigDict
