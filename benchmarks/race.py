@@ -125,12 +125,15 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--steps", type=int, default=3, help="in each round")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--eager-only", action="store_true", help="for lack of a C++ compiler")
+    fewer = parser.add_mutually_exclusive_group()
+    fewer.add_argument("--eager-only", action="store_true", help="for lack of a C++ compiler")
+    fewer.add_argument("--compiled-only", action="store_true", help="for lack of memory")
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has torch")
     arguments = parser.parse_args()
     recipe = recipe_of(arguments.config, [*CPU_SETTINGS, *arguments.set])
 
-    forms = {"eager peer": (1, False), "eager peer in 4 parts": (4, False)}
+    eager = {"eager peer": (1, False), "eager peer in 4 parts": (4, False)}
+    forms = {} if arguments.compiled_only else eager
     forms |= {} if arguments.eager_only else {"compiled peer": (1, True)}
     contenders = {OURS: start_ours(recipe)}
     contenders |= {
