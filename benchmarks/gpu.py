@@ -1,12 +1,14 @@
 """Times our step and the compiled PyTorch peer's on one GPU, and checks our numbers there.
 
     python benchmarks/gpu.py                     # every part, the most important first
-    python benchmarks/gpu.py small base:ours     # a recipe's two contenders, or one of them
+    python benchmarks/gpu.py small base:ours     # a recipe's contenders, or one of them
     python benchmarks/gpu.py numerics
-    python benchmarks/gpu.py base --set model.attention_dropout=0    # with fused attention
+    python benchmarks/gpu.py base --set model.attention_dropout=0.1   # with plain attention
 
 One process runs at a time. Each result is added to `--out` as it arrives, and the table shows all
 that this file holds, so parts can be run on different days. The status is 1 if a part fails.
+A recipe has `--minutes` in all. Our step may take half, and the peer the rest. The eager peer goes
+before the compiled one, so that there is a ratio even if compiling takes too long.
 It runs from a bare checkout, given the dependencies, PyTorch and transformers.
 """
 
@@ -19,11 +21,12 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from race import answer, recipe_of, start, start_ours, start_peer, turn
+from race import answer, deadline, recipe_of, start, start_ours, start_peer, turn
 
 from rtd_jax.errors import UserError
 
 PARTS = ("base", "numerics", "modern_base", "deberta_base", "small")
+CONTENDERS = ("ours", "eager", "peer")
 STEPS, ROWS = 10, 256
 # For a machine without a GPU. The times then mean nothing.
 SCALED_DOWN = [
@@ -33,14 +36,15 @@ SCALED_DOWN = [
 ]
 
 
-def checks(platform: str) -> Iterator[dict]:
-    with start("numerics.py", {"platform": platform}) as process:
+def checks(platform: str, seconds: float) -> Iterator[dict]:
+    process = start("numerics.py", {"platform": platform})
+    with deadline(process, seconds):
         yield from (json.loads(line) for line in process.stdout if line.startswith("{"))
-    if process.returncode:
-        raise ChildProcessError("a check failed or did not run")
+        if process.wait():
+            raise ChildProcessError("a check failed or did not run")
 
 
-def speed(name: str, who: str, settings: list[str], earlier: list[dict]) -> Iterator[dict]:
+def speed(name: str, who: str, settings: list[str], earlier: list[dict], seconds: float) -> dict:
     """The peer takes as many rows at once as we did, or else 32,768 tokens."""
     recipe, began = recipe_of(name, settings), time.monotonic()
     if recipe.train.batch_size > ROWS:  # a batch for many hosts would only repeat microbatches
@@ -50,11 +54,26 @@ def speed(name: str, who: str, settings: list[str], earlier: list[dict]) -> Iter
     else:
         ours, train = latest(earlier, name, settings, "ours"), recipe.train
         parts = -(-train.batch_size // ours.get("microbatch_size", 2**15 // train.sequence_length))
-        process = start_peer(recipe, parts, compiled=recipe.hardware.platform == "gpu")
-    with process:
+        process = start_peer(recipe, parts, who == "peer" and recipe.hardware.platform == "gpu")
+    with deadline(process, seconds - (time.monotonic() - began)):
         answer(process)
         figures = turn(process, STEPS) | {"process_seconds": time.monotonic() - began}
-        yield {"recipe": name, "set": settings, "who": who} | figures
+    return {"recipe": name, "set": settings, "who": who} | figures
+
+
+def run(part: str, settings: list[str], earlier: list[dict], seconds: float) -> Iterator[dict]:
+    """Each result as it arrives. That of a contender that fails has only an `error`."""
+    name, _, chosen = part.partition(":")
+    end = time.monotonic() + seconds
+    for who in [chosen] if chosen or name == "numerics" else CONTENDERS:
+        left = (end - time.monotonic()) / (1 if chosen or who in ("", "peer") else 2)
+        try:
+            if name == "numerics":
+                yield from checks("cpu" if "hardware.platform=cpu" in settings else "gpu", left)
+            else:
+                yield speed(name, who, settings, earlier, left)
+        except (ChildProcessError, UserError) as error:
+            yield {"error": f"{name} {who}: {error}"}
 
 
 def latest(results: list[dict], name: str, settings: list[str], who: str) -> dict:
@@ -63,18 +82,20 @@ def latest(results: list[dict], name: str, settings: list[str], who: str) -> dic
 
 
 def show(results: list[dict]) -> None:
-    print("| Recipe | Device | Attention | Tokens/s | Of peak | Step | Peer's | Ratio |")
+    print("| Recipe | Device | Attention | Tokens/s | Of peak | Step | × eager | × compiled |")
     print("| --- " * 8 + "|")
     runs = dict.fromkeys((each["recipe"], *each["set"]) for each in results if "who" in each)
     for name, *settings in runs:
-        ours, peer = (latest(results, name, settings, who) for who in ("ours", "peer"))
-        cells = [" ".join([name, *settings[1:]]), (ours or peer)["device"], *["-"] * 6]
-        if ours:
-            share = f"{ours['share_of_peak']:.1%}" if ours["share_of_peak"] else "-"
-            cells[2:5] = ours["attention"], f"{ours['tokens_per_second']:,.0f}", share
-        cells[5:7] = (f"{1e3 * x['step_seconds']:.1f} ms" if x else "-" for x in (ours, peer))
-        if ours and ours["device"] == peer.get("device"):
-            cells[7] = f"{peer['step_seconds'] / ours['step_seconds']:.2f}"
+        ours, *peers = (latest(results, name, settings, who) for who in CONTENDERS)
+        if not ours:
+            continue
+        step, share = ours["step_seconds"], ours["share_of_peak"]
+        cells = [" ".join([name, *settings[1:]]), ours["device"], ours["attention"]]
+        cells += [f"{ours['tokens_per_second']:,.0f}", f"{share:.1%}" if share else "-"]
+        cells += [f"{1e3 * step:.1f} ms"] + [
+            f"{peer['step_seconds'] / step:.2f}" if peer.get("device") == ours["device"] else "-"
+            for peer in peers
+        ]
         print(f"| {' | '.join(cells)} |")
     if checked := {each["check"]: each for each in results if "check" in each}:
         print("\n| Check | Output error | Gradient error | Passed |\n| --- | --- | --- | --- |")
@@ -90,6 +111,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=PARTS, metavar="RECIPE[:WHO] | numerics")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--out", type=Path, default=Path("runs/gpu.jsonl"))
+    parser.add_argument("--minutes", type=float, default=5.8, help="for each part")
     parser.add_argument("--cpu", action="store_true", help="try the script, scaled down")
     arguments = parser.parse_args()
     if not (arguments.cpu or any(Path("/dev").glob("nvidia*")) or shutil.which("nvidia-smi")):
@@ -98,27 +120,18 @@ def main() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
 
+    if any(part.partition(":")[2] not in ("", *CONTENDERS) for part in arguments.parts):
+        parser.error(f"WHO is one of: {', '.join(CONTENDERS)}")
+
     with arguments.out.open("a+", encoding="utf-8") as out:
         out.seek(0)
         results, failed = list(map(json.loads, out)), False
-        jobs = []  # generators, so each starts only when the last has ended
-        for name, _, who in (part.partition(":") for part in arguments.parts):
-            if name == "numerics":
-                jobs.append(checks("cpu" if arguments.cpu else "gpu"))
-            elif who not in ("", "ours", "peer"):
-                parser.error(f"WHO is ours or peer, not {who!r}")
-            else:
-                contenders = [who] if who else ["ours", "peer"]
-                jobs += [speed(name, each, settings, results) for each in contenders]
-        for job in jobs:
-            try:
-                for result in job:
-                    results.append(result)
-                    for file in (out, sys.stderr):
-                        print(json.dumps(result), file=file, flush=True)
-            except (ChildProcessError, UserError) as error:
-                print(f"Failed: {error}", file=sys.stderr)
-                failed = True
+        for part in arguments.parts:
+            for result in run(part, settings, results, 60 * arguments.minutes):
+                results.append(result)
+                failed |= "error" in result
+                for file in (out, sys.stderr):
+                    print(json.dumps(result), file=file, flush=True)
     show(results)
     sys.exit(failed)
 

@@ -139,7 +139,9 @@ class Training:
         self.task, self.device = task, task["device"]
         self.on_gpu = self.device == "cuda"
         torch.manual_seed(0)
-        if self.on_gpu:  # TensorFloat-32 for what autocast leaves in float32, as in JAX
+        if (
+            self.on_gpu and task["autocast"]
+        ):  # TensorFloat-32 for what autocast leaves in float32, as in JAX
             torch.set_float32_matmul_precision("high")
         self.model = Pair(task["pair"], task["objective"], task["gdes"]).to(self.device).train()
         matrices, rest = [], []

@@ -12,22 +12,24 @@ meanwhile.
 import argparse
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterable
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-
-from rtd_jax.config.parsing import parse_assignments, update
-from rtd_jax.config.recipes import load_recipe
-from rtd_jax.errors import UserError
 
 HERE = Path(__file__).absolute().parent
 sys.path.insert(0, str(HERE.parent))  # so that a checkout needs no installing
 
-
+from rtd_jax.config.parsing import parse_assignments, update
+from rtd_jax.config.recipes import load_recipe
 from rtd_jax.config.settings import PretrainConfig
+from rtd_jax.errors import UserError
 
 OURS = "rtd_jax"
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
@@ -46,7 +48,32 @@ def start(
     path = os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")]))
     variables = os.environ | {"PYTHONPATH": path} | environment
     command, pipe = [python, str(HERE / script), json.dumps(argument)], subprocess.PIPE
-    return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=variables)
+    # In a group of its own, so that `deadline` can end the compiler's workers with it.
+    return subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, text=True, env=variables, process_group=0
+    )
+
+
+@contextmanager
+def deadline(process: subprocess.Popen, seconds: float) -> Iterator[None]:
+    """Ends a contender and all that it started, after so long or else with the block."""
+
+    def end() -> None:
+        with suppress(ProcessLookupError, PermissionError):  # macOS gives the latter
+            os.killpg(process.pid, signal.SIGKILL)
+
+    began, timer = time.monotonic(), threading.Timer(seconds, end)
+    timer.start()
+    try:
+        yield
+    except (ChildProcessError, BrokenPipeError) as error:
+        late = time.monotonic() - began >= seconds
+        cause = f"{process.args[1]} did not finish in {seconds:.0f} s." if late else error
+        raise ChildProcessError(cause) from None
+    finally:
+        timer.cancel()
+        end()
+        process.wait()
 
 
 def start_ours(recipe: PretrainConfig) -> subprocess.Popen:

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import sysconfig
 from dataclasses import asdict, replace
 
 import jax.numpy as jnp
@@ -71,7 +72,9 @@ def test_a_sweep_recommends_the_fastest_setting_that_fits_at_the_recipes_length(
 def test_the_count_of_operations_is_pytorchs(changes):
     # With dropout, PyTorch's attention is made of products that its counter sees.
     objective = make_objective(
-        changes | {"model.layers": 3}, "small", replace(VOCABULARY, size=1000)
+        changes | {"model.layers": 3, "model.attention_dropout": 0.1},
+        "small",
+        replace(VOCABULARY, size=1000),
     )
     specs = {name: spec_to_json(spec) for name, spec in objective.networks.specs.items()}
     peer = runpy.run_path(str(BENCHMARKS / "peer.py"))["Pair"](
@@ -94,13 +97,17 @@ def test_a_chip_has_its_published_peak_under_each_of_its_names(kind, teraflops):
     assert flops.peak_rate(kind, jnp.bfloat16) == (teraflops and teraflops * 1e12)
 
 
-def test_the_gpu_script_goes_on_after_a_part_fails_and_joins_parts_that_ran_apart(tmp_path):
-    script = [BENCHMARKS / "gpu.py", "--cpu", f"--out={tmp_path}/out"]
-    with started([*script, "no_such_recipe:ours", "small:ours"], tmp_path / "first") as process:
-        assert process.wait(240) == 1
-    assert "no_such_recipe" in (tmp_path / "first").read_text()
-    with started([*script, "small:peer", "numerics"], tmp_path / "second") as process:
-        shown = finish(process)
-    ours, peer, *checks = map(json.loads, (tmp_path / "out").read_text().splitlines())
-    assert f"| {peer['step_seconds'] / ours['step_seconds']:.2f} |" in shown
+def test_the_gpu_script_runs_uninstalled_keeps_its_deadline_and_joins_its_parts(tmp_path):
+    # With -S, Python skips the file through which an editable install is found.
+    script = ["-S", BENCHMARKS / "gpu.py", "--cpu", f"--out={tmp_path}/out"]
+    bare = {"PYTHONPATH": sysconfig.get_path("purelib")}
+    late = [*script, "no_such_recipe:ours", "small:eager", "--minutes=0.005"]
+    with started(late, tmp_path / "first", **bare) as process:
+        assert "no recipe 'no_such_recipe'" in finish(process, 1)
+    for parts in (["small:ours"], ["small:peer", "numerics"]):
+        with started([*script, *parts], tmp_path / "second", **bare) as process:
+            shown = finish(process)
+    _, cut, ours, peer, *checks = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    assert "did not finish in" in cut["error"]
+    assert f"| - | {peer['step_seconds'] / ours['step_seconds']:.2f} |" in shown
     assert [0 < each["gradient_error"] < 0.03 for each in checks] == [True] * 4
