@@ -55,8 +55,8 @@ class InBatchNegatives:
 def gradients(layout, function, state):
     """Adam would hide a gradient that is several times too large, so it is taken out whole."""
 
-    def step(state, inputs, axis=None):
-        gradients, sums = function.gradients(state, inputs, axis)
+    def step(state, inputs, spread):
+        gradients, (sums, *_) = function.gradients(state, inputs, spread)
         return state._replace(params=gradients), sums
 
     inputs = jax.tree.map(lambda x: x[layout.own_rows(ROWS)], make_feed(uneven_batch(ROWS)))

@@ -6,7 +6,6 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AbstractMesh, AxisType
 from small_steps import assert_close, make_batch, recipe
 
 from rtd_jax.config.recipes import with_profile
@@ -19,7 +18,6 @@ from rtd_jax.nn.attention.mask import attention_mask
 from rtd_jax.nn.layers import ComputeOptions, Dense
 from rtd_jax.nn.randomness import Dropout
 from rtd_jax.objectives.catalog import fresh_networks
-from rtd_jax.training.parallel import AXIS, DeviceLayout
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +30,8 @@ DROPOUT = Dropout(np.array([[1, 2], [3, 4]], np.uint32))
     ("kernel", "looks", "local"),
     [
         ("splash", "both", False),
-        ("splash", "left", True),
+        ("splash", "both", True),
+        ("splash", "left", False),
         ("cudnn", "both", False),
         ("cudnn", "both", True),
         ("cudnn", "right", False),
@@ -49,18 +48,6 @@ def test_a_kernel_gives_plain_attention_and_its_gradient_on_packed_rows(kernel, 
     fused = partial(fused_attention, compute=ComputeOptions(kernel=kernel, interpret=True))
     unfused = partial(plain_attention, dropout=Dropout(None), rate=0)
     assert_close(*(jax.jit(partial(run, attend))(qkv) for attend in (fused, unfused)), 1e-5)
-
-
-def test_a_kernel_is_given_each_devices_own_rows():
-    layout = DeviceLayout("jit", AbstractMesh((2,), (AXIS,), axis_types=(AxisType.Auto,)))
-
-    def attend(x):
-        seen = attention_mask(SEGMENTS)
-        return fused_attention(x, x, x, seen, ComputeOptions(kernel="splash"))
-
-    traced = jax.make_jaxpr(layout._on_mesh(attend))(np.ones((2, 256, 2, 32), np.float32))
-    [split] = [each for each in traced.eqns if each.primitive.name == "shard_map"]
-    assert (1, 256, 2, 32) in [each.aval.shape for each in split.params["jaxpr"].invars]
 
 
 @pytest.mark.parametrize("kernel", ["cudnn", "splash"])
@@ -111,17 +98,16 @@ def chosen(name, platform, length=128, changes=None, **settings):
     return choose_kernel(replace(hardware, **settings), needs, length)
 
 
-@pytest.mark.parametrize("name", ["modern_small", "modern_base"])
-def test_the_modern_recipes_get_a_fused_kernel(name):
+@pytest.mark.parametrize("name", ["small", "base", "large", "modern_small", "modern_base", "adapt"])
+def test_a_recipe_gets_a_fused_kernel(name):
     assert [chosen(name, platform)[0] for platform in ("gpu", "tpu")] == ["cudnn", "splash"]
 
 
-@pytest.mark.parametrize(("platform", "fused"), [("gpu", "cudnn"), ("tpu", "splash")])
-def test_dropout_gets_plain_attention_and_the_one_setting_that_buys_a_kernel(platform, fused):
-    kernel, reason = chosen("base", platform)
+def test_dropout_gets_plain_attention_and_the_one_setting_that_buys_a_kernel():
+    paper = {"model.attention_dropout": 0.1}
+    kernel, reason = chosen("base", "gpu", changes=paper)
     assert kernel == "plain" and reason.endswith("model.attention_dropout=0")
-    assert chosen("base", platform, changes={"model.attention_dropout": 0})[0] == fused
-    assert "attention_dropout" not in chosen("base", platform, dtype="float32")[1]
+    assert "attention_dropout" not in chosen("base", "gpu", changes=paper, dtype="float32")[1]
 
 
 @pytest.mark.parametrize(

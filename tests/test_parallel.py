@@ -1,6 +1,6 @@
+import json
 import pickle
 import shutil
-from functools import partial
 
 import jax
 import layout_worker
@@ -18,10 +18,9 @@ from runs import (
     started,
     two_hosts,
 )
-from small_steps import assert_close, make_feed, make_objective, recipe, uneven_batch
+from small_steps import assert_close, make_feed, recipe
 
 from rtd_jax.config.recipes import with_profile
-from rtd_jax.config.settings import OptimizerConfig
 from rtd_jax.data.batch import Batch, Vocabulary
 from rtd_jax.nn.attention.choice import choose_kernel
 from rtd_jax.nn.layers import ComputeOptions
@@ -79,9 +78,9 @@ def test_two_processes_give_the_same_gradients(tmp_path, one_device):
     assert len(check_gradients(tmp_path / "out", one_device)) == 2
 
 
-def test_a_checkpoint_passes_from_layout_to_layout(tmp_path, light_run, text_file, rtd, bucket):
-    """Each leg redoes the end of a run in an object store, from where the leg before it saved."""
-    workdir = Folder(f"{bucket}/run")
+def test_a_checkpoint_passes_from_layout_to_layout(tmp_path, light_run, text_file, rtd, gcs):
+    """Each leg redoes the end of a run in a bucket, from where the leg before it saved."""
+    workdir = Folder(f"{gcs.url}/run")
     shutil.copytree(light_run, workdir.path)
     workdir.push_all()
     workdir.drop_mirror()
@@ -95,15 +94,22 @@ def test_a_checkpoint_passes_from_layout_to_layout(tmp_path, light_run, text_fil
     arguments = leg(10, parallel_mode="fsdp", hardware_remat=True)
     with started(RTD + arguments, tmp_path / "log", JAX_NUM_CPU_DEVICES=8) as process:
         assert "Resuming from step 10" in finish(process)
+    gcs.requests.clear()
     with two_hosts(RTD + leg(12, parallel_mode="fsdp"), tmp_path) as processes:
         assert all("Resuming from step 12" in finish(process) for process in processes)
+    uploads = [each for each in gcs.requests if each.startswith("POST /upload")]
+    assert all(any(f"14%2Focdbt.process_{host}" in x for x in uploads) for host in range(2))
+    assert not list(tmp_path.glob("cache*/**/ocdbt*"))  # no host had a copy on its disk
     with started(RTD + leg(14), tmp_path / "log", JAX_NUM_CPU_DEVICES=2) as process:
         assert "Resuming from step 14" in finish(process)
-    status, _, messages = rtd(*leg(16, parallel_mode="jit", hardware_microbatch_size=2))
-    assert status == 0 and "Resuming from step 16" in messages
 
-    assert_close(saved_state(str(workdir)), saved_state(light_run), 1e-4)
-    assert metrics(str(workdir))[-1] == pytest.approx(metrics(light_run)[-1], abs=1e-3)
+    arguments = leg(16, parallel_mode="jit", hardware_microbatch_size=2)
+    workdir.drop_mirror()
+    copy = shutil.copytree(workdir.pull_all(), tmp_path / "copy")
+    status, _, messages = rtd(*arguments, f"--workdir={copy}")
+    assert status == 0 and "Resuming from step 16" in messages
+    assert_close(saved_state(copy), saved_state(light_run), 1e-4)
+    assert metrics(copy)[-1] == pytest.approx(metrics(light_run)[-1], abs=1e-3)
 
 
 def lowered(config, mode, platform):
@@ -121,38 +127,50 @@ def lowered(config, mode, platform):
     state = jax.eval_shape(step.init, 0)
     table = np.zeros((rows, length), np.int32)
     eight = AbstractMesh((8,), (AXIS,), axis_types=(AxisType.Auto,))
-    jitted = DeviceLayout(mode, None if kernel == "cudnn" else eight).jit_step(step, state)
+    mesh = None if kernel == "cudnn" else eight
+    jitted = DeviceLayout(mode, mesh, hardware.dtype).jit_step(step, state)
     traced = jitted.trace(state, make_feed(Batch(table, table, table)))
     return traced.lower(lowering_platforms=(platform,))
 
 
 @pytest.mark.parametrize(
-    ("name", "mode", "platform"),
-    [("small", "pmap", "cuda"), ("base", "jit", "tpu"), ("large", "fsdp", "cuda")],
+    ("name", "mode", "platform", "kernel"),
+    [
+        ("small", "pmap", "cuda", "cudnn$fmhaScaleBiasSoftmaxBackward"),
+        ("base", "jit", "tpu", "tpu_custom_call"),
+        ("modern_base", "fsdp", "tpu", "tpu_custom_call"),
+    ],
 )
-def test_the_papers_recipes_lower_for_eight_accelerators_and_reuse_the_state(name, mode, platform):
-    step = lowered(recipe({"hardware.scan": True}, name), mode, platform)
+def test_a_recipe_lowers_with_its_fused_kernel_and_reuses_the_state(
+    name, mode, platform, kernel, monkeypatch
+):
+    version = "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version"
+    monkeypatch.setattr(version, lambda: 91_200)  # all that JAX asks of the library itself
+    step = lowered(recipe({"model.layers": 2, "generator.layers": 1}, name), mode, platform)
     (state, inputs), _ = step.args_info
     assert all(each.donated for each in jax.tree.leaves(state))
     assert not any(each.donated for each in jax.tree.leaves(inputs))
+    assert kernel in step.as_text()  # only the text names a kernel
 
 
-@pytest.mark.parametrize(
-    ("platform", "call"),
-    [("tpu", "tpu_custom_call"), ("cuda", "cudnn$fmhaScaleBiasSoftmaxBackward")],
-)
-def test_a_modern_recipe_lowers_with_its_fused_kernel(platform, call, monkeypatch):
-    version = "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version"
-    monkeypatch.setattr(version, lambda: 91_200)  # all that JAX asks of the library itself
-    config = recipe({"model.layers": 2, "generator.layers": 1}, "modern_base")
-    assert call in lowered(config, "fsdp", platform).as_text()  # only the text names a kernel
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_float32_means_float32_products_on_an_accelerator(dtype):
+    changes = {"hardware.dtype": dtype, "hardware.attention": "plain", "optimizer.name": "muon"}
+    text = lowered(recipe(changes), "pmap", "tpu").as_text()
+    exact = ["HIGHEST" in line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert set(exact) == {dtype == "float32"}
 
 
-def test_gradients_cross_the_devices_once_however_many_microbatches_there_are():
-    step = TrainStep(make_objective(), OptimizerConfig(), microbatches=4)
-    state, feed = jax.eval_shape(step.init, 0), make_feed(uneven_batch(8))
-    traced = jax.make_jaxpr(partial(step.gradients, axis=AXIS), axis_env=[(AXIS, 8)])(state, feed)
-    sums = [each for each in traced.eqns if each.primitive.name == "psum"]
-    assert str(traced).count("psum[") == len(sums)  # so none is inside the loop
-    shapes = [value.aval.shape for each in sums for value in each.invars]
-    assert shapes.count(state.params["embeddings"]["tokens"].shape) == 1
+def test_only_weights_and_gradients_cross_the_devices_and_only_once(tmp_path):
+    """On the compiled program, with several microbatches and several chunks of logits."""
+    command = [TESTS.parent / "benchmarks/traffic.py", "--config=smoke", "--json"]
+    command += ["--set=train.batch_size=32", "--set=hardware.microbatch_size=2"]
+    command += ["--set=tokenizer.vocab_size=65536", "--set=train.sequence_length=128"]
+    command += ["--set=objective.selection_rate=0.5"]
+    with started(command, tmp_path / "log") as process:
+        found = json.loads(finish(process).splitlines()[-1])
+    weights = found.pop("parameters")
+    assert found["pmap"] == found["jit"] == {"all-reduce": pytest.approx(weights, abs=30)}
+    assert found["fsdp"].pop("all-reduce") < weights / 16  # the output layer's bias, mostly
+    split = pytest.approx(weights - 65536, abs=2000)
+    assert found["fsdp"] == {"all-gather": split, "reduce-scatter": split}

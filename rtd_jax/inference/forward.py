@@ -20,6 +20,7 @@ from rtd_jax.nn.layers import ComputeOptions
 from rtd_jax.nn.pooling import pool
 from rtd_jax.storage import heartbeat
 from rtd_jax.training.divergence import DIVERGENCE_REMEDY
+from rtd_jax.training.parallel import precision_of
 
 _SHORTEST_ROW = 64
 # Tokens that one device takes at once. A CPU is fastest while they fit its cache.
@@ -111,10 +112,13 @@ def _compute(spec: NetworkSpec, dtype: Dtype, length: int) -> ComputeOptions:
 def _apply(
     spec: NetworkSpec, compute: ComputeOptions, mesh: Mesh, params: Params, batch: Batch
 ) -> jax.Array:
-    # Left to itself, a GPU or TPU multiplies float32 with fewer digits.
-    exact = jax.default_matmul_precision(
-        "highest" if compute.product_dtype == jnp.float32 else None
-    )
-    with exact, jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # for a fused kernel to find
+    def run(params: Params, batch: Batch) -> jax.Array:
         network = Network(spec, compute).bind({"params": params})
         return network(batch.tokens, batch.segments, batch.types)
+
+    rows = PartitionSpec("rows")
+    split = jax.shard_map(
+        run, mesh=mesh, in_specs=(PartitionSpec(), rows), out_specs=rows, check_vma=False
+    )
+    with precision_of(jnp.dtype(compute.product_dtype).name):
+        return split(params, batch)

@@ -75,6 +75,11 @@ class NetworkSpec(ABC):
         return -(-self.vocab_size // VOCABULARY_ALIGNMENT) * VOCABULARY_ALIGNMENT
 
     @property
+    def rough_size(self) -> int:
+        """About how many parameters it has."""
+        return self.multiplications(1) + self.table_rows * self.embedding_width
+
+    @property
     def outputs(self) -> int:
         """How many logits a task's head gives at each token."""
         return 2 if self.head == "question_answering" else len(self.labels)

@@ -18,7 +18,7 @@ from rtd_jax.runs import budget
 from rtd_jax.runs.pretrain import make_objective, make_trainer, require_positions
 from rtd_jax.training import flops
 from rtd_jax.training.devices import find_platform
-from rtd_jax.training.parallel import DeviceLayout, device_mesh
+from rtd_jax.training.parallel import device_mesh
 from rtd_jax.training.trainer import OutOfMemory, largest_divisor
 
 log = logging.getLogger(__name__)
@@ -38,10 +38,9 @@ class StepTimer:
         self.recipe, networks = recipe, fresh_networks(recipe, size)
         require_positions(networks, recipe.train.sequence_length)
         find_platform(recipe.hardware.platform)
-        layout = DeviceLayout(recipe.parallel.mode, device_mesh(jax.devices()[:devices]))
         vocabulary = Vocabulary(size, *_SPECIALS, special_ids=_SPECIALS)
         self.objective = make_objective(recipe, networks, vocabulary)
-        self.trainer = make_trainer(self.objective, layout)
+        self.trainer = make_trainer(self.objective, device_mesh(jax.devices()[:devices]))
         self._random = np.random.default_rng(recipe.seed)
         with self.trainer.explaining_memory():
             self._state = jax.block_until_ready(self.trainer.init(recipe.seed))

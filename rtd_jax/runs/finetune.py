@@ -146,11 +146,13 @@ class _Tuner:
         )
         at_once = config.hardware.steps_per_call or 1  # not the profile's, which compiles twice
         length, most = batches.row_length, config.hardware.microbatch_size
-        config = with_hardware(config, length=length, width=spec.width, layers=spec.layers)
+        config = with_hardware(
+            config, spec.rough_size, length=length, width=spec.width, layers=spec.layers
+        )
         if task.whole_batch and not most and config.hardware.platform == "cpu":
             # Splitting such a batch costs a second pass, so only memory is a reason to.
             most = max(1, _CPU_MEMORY // (100 * length * spec.width * spec.layers))
-        layout = DeviceLayout(config.parallel.mode)
+        layout = DeviceLayout(config.parallel.mode, dtype=config.hardware.dtype)
         # Empty rows make up equal microbatches on every device.
         each = -(-batches.rows // layout.devices)
         microbatches = -(-each // (most or config.hardware.microbatch_size or each))
@@ -208,8 +210,8 @@ class _Tuner:
             checkpoints, params = Checkpoints(folder / "checkpoints"), state.params
             best = hosts.on_primary(lambda: checkpoints.best(trainer.steps))
             if best not in (None, trainer.steps):
-                checkpoints.require_sound(best)
-                params = trainer.layout.place(checkpoints.read(best)["params"])
+                hosts.on_primary(lambda: checkpoints.require_sound(best))
+                params = trainer.layout.place(checkpoints.read(best, "params"))
                 scores = {"step": trainer.steps} | without_nan(evaluate(params))
             [scored] = latest
             result = {"workdir": str(folder), "seed": seed} | scores
@@ -260,6 +262,7 @@ class _Tuner:
             task=task.spec,
             trained_positions=known.positions_after(self.batches.longest),
             hub_name=known.hub_name,
+            hub_commit=known.hub_commit,
             pooling=task.spec.pooling,
             steps=self.trainer.steps,
             base_model=self.source.name,

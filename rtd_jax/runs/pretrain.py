@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
 from rtd_jax.checkpoints.workdir import RunRecord
 from rtd_jax.config.combinations import as_settled, open_settings, require_defaults
@@ -88,21 +89,22 @@ def make_objective(
 ) -> PretrainObjective:
     """The recipe's objective, with the hardware settings that suit this machine."""
     length, encoder = recipe.train.sequence_length, networks.encoder
-    recipe = with_hardware(recipe, length=length, width=encoder.width, layers=encoder.layers)
+    size = sum(spec.rough_size for spec in networks.specs.values())
+    recipe = with_hardware(recipe, size, length=length, width=encoder.width, layers=encoder.layers)
     needs = [spec.attention_needs for spec in networks.specs.values()]
     compute = compute_for(recipe.hardware, needs, length)
     return objective_class(recipe)(recipe, networks, vocabulary, compute)
 
 
-def make_trainer(objective: PretrainObjective, layout: DeviceLayout | None = None) -> Trainer:
-    """The step that `pretrain` runs, on all devices or on those of `layout`."""
+def make_trainer(objective: PretrainObjective, mesh: Mesh | None = None) -> Trainer:
+    """The step that `pretrain` runs, on all devices or on those of `mesh`."""
     recipe = objective.config
     # Calls then end where something is due, and one program serves the whole run.
     period = math.gcd(*(x.every_steps for x in (recipe.log, recipe.evaluation, recipe.checkpoint)))
     return Trainer(
         objective,
         recipe.optimizer,
-        layout or DeviceLayout(recipe.parallel.mode),
+        DeviceLayout(recipe.parallel.mode, mesh, recipe.hardware.dtype),
         steps=recipe.train.steps or 0,
         rows=recipe.train.batch_size,
         microbatch_size=recipe.hardware.microbatch_size,

@@ -1,7 +1,6 @@
 """Finding the devices, and settling the hardware settings for them."""
 
 import logging
-import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -53,14 +52,16 @@ def _has_hidden_gpu() -> bool:
     return Path("/dev/nvidia0").exists() and not _platforms_are_set()
 
 
-def with_hardware(config: AnyRunConfig, **sizes: int) -> AnyRunConfig:
+def with_hardware(config: AnyRunConfig, parameters: int, **sizes: int) -> AnyRunConfig:
     """Fills in the hardware settings that the user left open, for a length, width and layers."""
     platform = find_platform(config.hardware.platform)
-    hardware = with_profile(config.hardware, platform, **sizes, memory=device_memory())
-    return replace(config, hardware=hardware)
+    # In float32, a weight has a gradient and two moments. fsdp splits those, and keeps a share.
+    each = 8 + 12 / jax.device_count() if config.parallel.mode == "fsdp" else 16
+    room = max(0, device_memory() - int(each * parameters))
+    return replace(config, hardware=with_profile(config.hardware, platform, **sizes, memory=room))
 
 
 def device_memory() -> int:
-    """Bytes, rounded down to a power of two, so that hosts with like devices agree."""
+    """Bytes, as the first host has them, so that all hosts choose alike."""
     stats = jax.local_devices()[0].memory_stats() or {}
-    return 2 ** int(math.log2(stats.get("bytes_limit", 2**33)))
+    return int(hosts.on_primary(lambda: stats.get("bytes_limit", 2**33)))

@@ -10,6 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from rtd_jax.training.parallel import precision_of
+
 # Dense bfloat16 TFLOP/s of one JAX device, from the makers' data sheets. The first match counts.
 _PEAKS = {
     "H100 PCIe": 756,
@@ -46,10 +48,11 @@ def matmul_rate(dtype: Any) -> float:
     matrix = jax.random.normal(jax.random.key(0), (size, size), dtype)
     wide = jnp.float32 if jax.default_backend() == "cpu" else None  # the result, as in the step
     multiply, times = jax.jit(partial(jnp.matmul, preferred_element_type=wide)), []
-    for _ in range(8):
-        began = time.perf_counter()
-        multiply(matrix, matrix).block_until_ready()
-        times.append(time.perf_counter() - began)
+    with precision_of(dtype):
+        for _ in range(8):
+            began = time.perf_counter()
+            multiply(matrix, matrix).block_until_ready()
+            times.append(time.perf_counter() - began)
     return 2 * size**3 / min(times)
 
 

@@ -1,17 +1,33 @@
-"""The parallel modes: three thin wrappers around the one step."""
+"""The parallel modes: three thin wrappers around the one step.
+
+In every mode, a device runs the networks on its own rows alone. The compiler is never left to place
+an activation, so only weights and gradients cross devices, once a step, and a fused kernel, which
+it could not split, needs no care.
+"""
 
 from collections.abc import Callable, Sequence
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from rtd_jax.training.step import StepInput, TrainState
+from rtd_jax.config.settings import Dtype
+from rtd_jax.data.batch import Params
+from rtd_jax.training.step import Share, StepInput, TrainState
 
 AXIS = "devices"
-_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # XLA's own choice leaves half of AVX-512 idle
+
+
+def compiler_options() -> dict[str, Any] | None:
+    """XLA's own choice leaves half of a CPU's AVX-512 idle."""
+    return {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else None
+
+
+def precision_of(dtype: Dtype | None) -> Any:
+    """A context. Left to itself, a GPU or TPU multiplies float32 with fewer digits."""
+    return jax.default_matmul_precision(None if dtype == "bfloat16" else "highest")
 
 
 def device_mesh(devices: Sequence[Any] | None = None) -> Mesh:
@@ -23,12 +39,15 @@ def device_mesh(devices: Sequence[Any] | None = None) -> Mesh:
 class DeviceLayout:
     """Where the rows and the state lie.
 
-    Rows are always split among the devices. Under "pmap" each device runs the step on its rows,
-    and under "jit" the compiler splits it. "fsdp" is "jit" with the state split as well.
+    Under "pmap" each device runs the whole step. Under "jit" the update is of global arrays.
+    "fsdp" is "jit" with the state split: a device gathers the weights for the length of a step,
+    and is sent only its own part of the gradient.
     """
 
-    def __init__(self, mode: str, mesh: Mesh | AbstractMesh | None = None) -> None:
-        self.mode = mode
+    def __init__(
+        self, mode: str, mesh: Mesh | AbstractMesh | None = None, dtype: Dtype | None = "float32"
+    ) -> None:
+        self.mode, self.dtype = mode, dtype
         self.mesh: Any = mesh or device_mesh()
         self.devices: int = self.mesh.size
         self.whole = NamedSharding(self.mesh, PartitionSpec())
@@ -77,25 +96,17 @@ class DeviceLayout:
 
     def jit_step(self, step: Callable[..., Any], state: TrainState) -> Any:
         """The step over global arrays. It takes the old state's memory for the new."""
-        if self.mode == "pmap":
-            # What `jax.pmap` does inside. It does not sum gradients for us, as the default would.
-            specs = (self.whole.spec, self.by_rows.spec)
-            step = jax.shard_map(
-                partial(step, axis=AXIS),
-                mesh=self.mesh,
-                in_specs=specs,
-                out_specs=self.whole.spec,
-                check_vma=False,
-            )
+        if self.mode == "pmap":  # what `jax.pmap` does inside
+            step = self._on_each_device(partial(step, spread=self._sum_shares), self.whole.spec)
         else:
-            step = self._on_mesh(step)
+            step = partial(step, spread=self._spread_rows)
         layout = self.shardings(state)
         return jax.jit(
-            step,
+            self._exactly(step),
             in_shardings=(layout, self.by_rows),
             out_shardings=(layout, self.whole),
             donate_argnums=0,
-            compiler_options=_CPU_OPTIONS if jax.default_backend() == "cpu" else None,
+            compiler_options=compiler_options(),
         )
 
     def compile_step(
@@ -107,7 +118,7 @@ class DeviceLayout:
             jitted = self.jit_step(step, state)
             return lambda state, inputs: jitted(state, self.place_rows(inputs))
         pmapped = jax.pmap(
-            partial(step, axis=AXIS),
+            self._exactly(partial(step, spread=self._sum_shares)),
             AXIS,
             in_axes=(None, 0),
             out_axes=None,
@@ -119,19 +130,48 @@ class DeviceLayout:
         )
 
     def compile_forward(self, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        """`function(params, rows)`, given this host's rows. Every host gets the whole result."""
-        jitted = jax.jit(self._on_mesh(function), out_shardings=self.whole)
+        """`function(params, rows)` gives sums, and arrays with an entry for each row.
+
+        The result is given this host's rows, and gives every host the sums and arrays of all.
+        """
+
+        def forward(params: Params, rows: Any) -> Any:
+            sums, by_row = function(params, rows)
+            return jax.lax.psum(sums, AXIS), jax.lax.all_gather(by_row, AXIS, tiled=True)
+
+        everywhere = self._exactly(self._on_each_device(forward, self.whole.spec))
+        jitted = jax.jit(everywhere, compiler_options=compiler_options())
         return lambda params, rows: jitted(params, self.place_rows(rows))
 
-    def _on_mesh(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Lets code that the compiler cannot split, such as a fused kernel, find the devices."""
+    def _spread_rows(self, share: Share, like: Params, state: TrainState, inputs: StepInput) -> Any:
+        parts = jax.tree.map(lambda sharding: sharding.spec, self.shardings(like))
+        summed = partial(self._sum_shares, share, like)
+        return self._on_each_device(summed, (parts, self.whole.spec))(state, inputs)
 
-        @wraps(function)
-        def traced(*arguments: Any) -> Any:
-            with jax.sharding.use_abstract_mesh(getattr(self.mesh, "abstract_mesh", self.mesh)):
-                return function(*arguments)
+    def _sum_shares(self, share: Share, like: Params, state: TrainState, inputs: StepInput) -> Any:
+        def total(gradient: jax.Array, sharding: NamedSharding) -> jax.Array:
+            if spec := sharding.spec:
+                axis = len(spec) - 1
+                return jax.lax.psum_scatter(gradient, AXIS, scatter_dimension=axis, tiled=True)
+            return jax.lax.psum(gradient, AXIS)
 
-        return traced
+        gradients, figures = share(state, inputs, AXIS)
+        return jax.tree.map(total, gradients, self.shardings(like)), figures
+
+    def _on_each_device(self, function: Callable[[Any, Any], Any], out_specs: Any) -> Any:
+        """It gets its first argument whole, and of the second the device's own rows."""
+        specs = (self.whole.spec, self.by_rows.spec)
+        # With its check on, JAX would sum gradients for us, in every microbatch.
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=specs, out_specs=out_specs, check_vma=False
+        )
+
+    def _exactly(self, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        def step(state: Any, rows: Any) -> Any:
+            with precision_of(self.dtype):
+                return function(state, rows)
+
+        return step
 
 
 def _identity(x: jax.Array) -> jax.Array:

@@ -1,6 +1,6 @@
 """The one training step: a pure function of the state and a batch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
@@ -50,6 +50,13 @@ class StepReport(NamedTuple):
     request: Array
 
 
+# One device's share of the gradient, and figures of the whole batch. It is told the devices' axis.
+Share = Callable[[TrainState, StepInput, str], tuple[Params, Any]]
+# Runs a `Share` on each device, and adds up the gradients. Each parallel mode has its own way.
+# The gradients have the shapes of the given parameters.
+Spread = Callable[[Share, Params, TrainState, StepInput], tuple[Params, Any]]
+
+
 def row_keys(key: Array, rows: Array) -> Array:
     """One key for each row, so that any number of devices draws the same masks and samples."""
     return jax.vmap(lambda row: jax.random.fold_in(key, row))(rows)
@@ -70,13 +77,12 @@ class TrainStep:
         return TrainState(zero, jax.random.key_data(key), params, moments, zero, zero)
 
     def __call__(
-        self, state: TrainState, inputs: StepInput, axis: str | None = None
+        self, state: TrainState, inputs: StepInput, spread: Spread
     ) -> tuple[TrainState, StepReport]:
-        """One update. `axis` names the devices where each runs this on its own rows."""
-        gradients, sums = self.gradients(state, inputs, axis)
+        """One update."""
+        gradients, (sums, rate, request) = self.gradients(state, inputs, spread)
 
         with jax.named_scope("optimizer"):
-            rate = Schedule(*(each.max() for each in inputs.schedule)).rate(state.step)
             old = (self.trained(state.params), state.optimizer)
             updates, moments = self._direction.update(gradients, old[1], old[0])
             new = (optax.tree.add_scale(old[0], -rate, updates), moments)
@@ -86,7 +92,6 @@ class TrainStep:
 
         skipped = state.skipped + ~finite
         in_a_row = jnp.where(finite, 0, state.skipped_in_a_row + 1)
-        request = jax.lax.pmax(inputs.requests.max(), axis) if axis else inputs.requests.max()
         return (
             TrainState(
                 state.step + 1, state.key, state.params | params, moments, skipped, in_a_row
@@ -95,29 +100,27 @@ class TrainStep:
         )
 
     def several(
-        self, state: TrainState, inputs: StepInput, axis: str | None = None
+        self, state: TrainState, inputs: StepInput, spread: Spread
     ) -> tuple[TrainState, StepReport]:
         """An update for each entry of the batch's second axis. The reports come stacked."""
 
         def update(state: TrainState, batch: Batch) -> tuple[TrainState, StepReport]:
-            return self(state, inputs._replace(batch=batch), axis)
+            return self(state, inputs._replace(batch=batch), spread)
 
         return jax.lax.scan(update, state, jax.tree.map(lambda x: x.swapaxes(0, 1), inputs.batch))
 
-    def gradients(
-        self, state: TrainState, inputs: StepInput, axis: str | None = None
-    ) -> tuple[Params, Sums]:
-        """The gradient of the whole batch's loss, however the batch is split."""
+    def gradients(self, state: TrainState, inputs: StepInput, spread: Spread) -> tuple[Params, Any]:
+        """The gradient of the whole batch's loss, however the batch is split.
 
-        def across_devices(tree: Any) -> Any:
-            return jax.lax.psum(tree, axis) if axis else tree
+        With it come the batch's sums, the learning rate and the hosts' highest request.
+        """
+        trained = self.trained(state.params)
+        return spread(self._share, trained, state._replace(optimizer=None), inputs)
 
+    def _share(self, state: TrainState, inputs: StepInput, axis: str) -> tuple[Params, Any]:
         key = jax.random.wrap_key_data(state.key, impl="threefry2x32")
         keys = row_keys(jax.random.fold_in(key, state.step), inputs.rows)
-        counts = across_devices(self.objective.count(inputs.batch, keys))
-        if self.objective.whole_batch:
-            gradients, sums = self._whole_batch_gradients(state, inputs, keys, counts, axis)
-            return across_devices(gradients), sums
+        counts = jax.lax.psum(self.objective.count(inputs.batch, keys), axis)
 
         @jax.jit  # traced once, though `_sum_over` needs its shapes before it loops
         def differentiate(batch: Batch, keys: Array) -> tuple[Params, Sums]:
@@ -126,10 +129,16 @@ class TrainStep:
 
             return jax.grad(loss, has_aux=True)(self.trained(state.params))
 
-        return across_devices(_sum_over(self.microbatches, differentiate, inputs.batch, keys))
+        if self.objective.whole_batch:
+            gradients, sums = self._whole_batch_gradients(state, inputs, keys, counts, axis)
+        else:
+            gradients, sums = _sum_over(self.microbatches, differentiate, inputs.batch, keys)
+            sums = jax.lax.psum(sums, axis)
+        rate = Schedule(*(each[0] for each in inputs.schedule)).rate(state.step)
+        return gradients, (sums, rate, jax.lax.pmax(inputs.requests.max(), axis))
 
     def _whole_batch_gradients(
-        self, state: TrainState, inputs: StepInput, keys: Array, counts: Sums, axis: str | None
+        self, state: TrainState, inputs: StepInput, keys: Array, counts: Sums, axis: str
     ) -> tuple[Params, Sums]:
         """Gradient caching (arXiv 2101.06983): exact, with one microbatch's activations at a time.
 
@@ -143,8 +152,7 @@ class TrainStep:
             return objective.outputs(state.params | trained, batch, keys, state.step)
 
         def slopes_of(outputs: Array) -> tuple[Array, Sums]:
-            own = outputs, inputs.batch
-            outputs, batch = jax.lax.all_gather(own, axis, tiled=True) if axis else own
+            outputs, batch = jax.lax.all_gather((outputs, inputs.batch), axis, tiled=True)
             slope = jax.grad(lambda x: objective.loss(x, batch, counts)[:2], has_aux=True)
             slopes, sums = slope(outputs)
             return slopes[inputs.rows], sums
@@ -172,7 +180,7 @@ class TrainStep:
 
 
 def _microbatches(count: int, arrays: Any) -> Any:
-    """Rows are dealt out in turn, so that each part of a sharded batch lies on all the devices."""
+    """[B, ...] -> [count, B / count, ...], with the rows dealt out in turn."""
     return jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), arrays)
 
 
