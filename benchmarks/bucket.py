@@ -1,8 +1,10 @@
 """A Cloud Storage bucket on loopback, for the drill and the tests, which can be made to fail.
 
-The service is the gcp-storage-emulator package, and the client is the real gcsfs.
+The service is the gcp-storage-emulator package, and the clients are the real ones: gcsfs, and
+TensorStore, through which Orbax writes arrays. TensorStore reads its address once in a process.
 """
 
+import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,13 +15,16 @@ from gcp_storage_emulator.handlers.buckets import create_bucket
 from gcp_storage_emulator.server import RequestHandler
 from gcp_storage_emulator.storage import Storage
 
-# gcsfs then asks no cloud for credentials, for the kind of a bucket, or about this machine.
+# The clients then ask no cloud for credentials, for the kind of a bucket, or about this machine.
 ANONYMOUS = {
     "FSSPEC_GS_TOKEN": "anon",
     "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
     "GCSFS_NO_TELEMETRY": "1",
     "NO_GCE_CHECK": "true",
+    "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
+    "TENSORSTORE_GCS_BACKEND": "gcs",
 }
+logging.getLogger("gcp_storage_emulator").setLevel(logging.CRITICAL)  # a 404 is no error
 
 
 class Bucket(ThreadingHTTPServer):
@@ -35,7 +40,11 @@ class Bucket(ThreadingHTTPServer):
         self.refusals = 0  # so many of the next requests get a 503
         self.lost_deletes = 0  # so many deletions are carried out, and then get a 503
         address = f"http://127.0.0.1:{self.server_port}"
-        self.environment = ANONYMOUS | {"STORAGE_EMULATOR_HOST": address}
+        self.environment = ANONYMOUS | {
+            "STORAGE_EMULATOR_HOST": address,
+            "TENSORSTORE_GCS_HTTP_URL": address,
+            "GCE_METADATA_ROOT": address.removeprefix("http://"),
+        }
 
     def handle_error(self, *_: object) -> None:
         """Clients are killed in the middle of requests."""

@@ -128,7 +128,7 @@ def strike(kind: str, hosts: Hosts, bucket: Bucket, draw: random.Random) -> None
     else:
         seen = len(bucket.requests)
         if kind == "kill in a save":
-            hosts.run_until(lambda: any("blocks.safetensors" in x for x in bucket.requests[seen:]))
+            hosts.run_until(lambda: any("ocdbt.process" in x for x in bucket.requests[seen:]))
         hosts.processes[victim].kill()
         hosts.processes[victim].wait()
 

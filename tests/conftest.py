@@ -49,6 +49,21 @@ def bucket(tmp_path, monkeypatch):
     return "standin://bucket"
 
 
+@pytest.fixture
+def gcs(tmp_path, monkeypatch):
+    """An emulated bucket. Only a fresh process may use its checkpoints; `bucket.py` says why."""
+    import fsspec
+    from bucket import emulated_bucket
+
+    with emulated_bucket() as bucket:
+        for name, value in bucket.environment.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setenv("RTD_CACHE_DIR", str(tmp_path / "cache"))
+        anonymous = {"token": "anon", "skip_instance_cache": True}
+        monkeypatch.setitem(fsspec.config.conf, "gs", anonymous)
+        yield bucket
+
+
 @pytest.fixture(scope="session")
 def text_file(tmp_path_factory):
     """About 200 kB of real English, one paragraph to a document."""

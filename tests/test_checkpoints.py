@@ -1,9 +1,12 @@
+import asyncio
 import json
 import shutil
 import threading
 import time
 
+import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from object_store import ObjectStore
 from runs import assert_identical
@@ -50,7 +53,7 @@ def test_the_newest_are_kept_and_so_are_the_milestones(folder):
     checkpoints = saved(folder, range(4, 8), keep=2)
     assert checkpoints.steps() == [3, 6, 7]
     assert {name.split("/")[0] for name in folder.files()} == {"3", "6", "7"}
-    assert_identical(checkpoints.restore(3, state(0)), state(3))
+    assert_identical(checkpoints.read(3), state(3))
 
 
 def test_harm_to_any_file_is_noticed(folder):
@@ -93,27 +96,40 @@ def test_a_save_that_was_cut_short_is_cleared_without_alarm(folder, caplog):
     assert "damaged" not in caplog.text
 
 
-def test_saving_goes_on_in_the_background(tmp_path, monkeypatch):
-    go, real = threading.Event(), module._orbax
-    monkeypatch.setattr(module, "_orbax", lambda: go.wait(60) and real())
-    checkpoints = Checkpoints(Folder(tmp_path))
-    checkpoints.save(1, state(1))
-    assert checkpoints.steps() == []
+def test_saving_goes_on_in_the_background_while_the_step_reuses_the_states_memory(
+    tmp_path, monkeypatch
+):
+    go, close = threading.Event(), ocp.AsyncCheckpointer.close
+    monkeypatch.setattr(ocp.AsyncCheckpointer, "close", lambda self: go.wait(60) and close(self))
+    checkpoints, weights = Checkpoints(Folder(tmp_path)), jax.numpy.zeros((2048, 2048))
+    step = jax.jit(lambda weights: weights + 1, donate_argnums=0)
+    weights = step(weights)
+    checkpoints.save(1, {"weights": weights})
+    for _ in range(20):
+        weights = step(weights)
+    assert weights[0, 0] == 21 and checkpoints.steps() == []
     go.set()
     checkpoints.wait()
-    assert checkpoints.steps() == [1]
+    assert checkpoints.steps() == [1] and (checkpoints.read(1)["weights"] == 1).all()
+
+
+def test_saving_and_reading_work_inside_a_notebooks_event_loop(tmp_path):
+    async def cell():
+        return saved(Folder(tmp_path), [1]).read(1, "params")
+
+    assert_identical(asyncio.run(cell()), state(1)["params"])
 
 
 def test_another_runs_checkpoint_is_refused(tmp_path):
     other = {"step": np.array(0), "params": {"kernel": np.zeros((64, 32))}}
     with pytest.raises(UserError, match=r"params/kernel of shape \(64, 32\)"):
-        saved(Folder(tmp_path), [1]).restore(1, other)
+        saved(Folder(tmp_path), [1]).restore(1, other, None)
 
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     folder = Folder(tmp_path)
     checkpoints = saved(folder, [1, 2])
-    changed = folder.read_json("2/manifest.json") | {"format": 3}
+    changed = folder.read_json("2/manifest.json") | {"format": module.FORMAT + 1}
     folder.write_json("2/manifest.json", changed)
     assert checkpoints.latest_sound(tidy=False) == 1  # that alone is a flipped bit
     folder.write_json("2/manifest.json", module.sealed(changed))

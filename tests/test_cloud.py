@@ -1,5 +1,6 @@
 """Buckets through the real gcsfs and an emulator, and a hub that fails, both on loopback."""
 
+import base64
 import errno
 import os
 import shutil
@@ -8,21 +9,16 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
-import fsspec
 import huggingface_hub
-import jax
 import numpy as np
 import pytest
-import safetensors.numpy
-from bucket import emulated_bucket
-from jax.experimental.layout import Format, Layout
 from launching import LAUNCH
 from runs import assert_identical, light_arguments, wait_until
 from word_corpus import make_corpus
 
 from rtd_jax import UserError
-from rtd_jax.checkpoints.parts import joined, own_part
 from rtd_jax.checkpoints.saving import Checkpoints
+from rtd_jax.cli import process
 from rtd_jax.config.settings import ReadConfig
 from rtd_jax.data.corpus import Corpus
 from rtd_jax.data.reading import describe_sources, digest
@@ -30,19 +26,6 @@ from rtd_jax.errors import Unreachable
 from rtd_jax.hub.downloads import fetch
 from rtd_jax.storage import lock
 from rtd_jax.storage.folder import Folder, open_store
-
-
-@pytest.fixture
-def gcs(tmp_path, monkeypatch):
-    with emulated_bucket() as bucket:
-        for name, value in (
-            bucket.environment | {"RTD_CACHE_DIR": str(tmp_path / "cache")}
-        ).items():
-            monkeypatch.setenv(name, value)
-        monkeypatch.setitem(
-            fsspec.config.conf, "gs", {"token": "anon", "skip_instance_cache": True}
-        )
-        yield bucket
 
 
 def test_the_placeholders_of_folders_are_no_files(gcs):
@@ -122,13 +105,33 @@ def test_checkpoints_need_no_renaming_of_folders(tmp_path, monkeypatch):
     assert_identical(checkpoints.read(1), state)
 
 
-def test_a_hosts_part_survives_any_order_of_axes_on_its_device(tmp_path, monkeypatch):
-    whole = np.arange(12.0, dtype=np.float32).reshape(3, 4)
-    by_columns = Format(Layout(major_to_minor=(1, 0)), jax.numpy.zeros(1).sharding)
-    state = {"weights": jax.device_put(whole, by_columns)}
-    monkeypatch.setattr(jax, "process_count", lambda: 2)
-    stored = safetensors.numpy.load(safetensors.numpy.save(own_part(state)))
-    assert_identical(joined([stored]), {"weights": whole})
+def test_cloud_storage_is_asked_for_its_checksums_and_they_are_the_local_ones(gcs, tmp_path):
+    local, remote = Folder(tmp_path / "local"), Folder(gcs.url) / "run"
+    for folder in (local, remote):
+        folder.write("inner/a.txt", "123456789")
+    gcs.requests.clear()
+    known = base64.b64encode(bytes.fromhex("e3069283")).decode()  # CRC-32C's check value
+    assert local.checksums() == remote.checksums() == {"inner/a.txt": known}
+    assert not any("alt=media" in each for each in gcs.requests)
+
+
+@pytest.mark.parametrize(
+    ("coordinator", "workdir", "place"),
+    [
+        ("", "gs://b/run", "/cache/compiled"),
+        ("auto", "gs://b/run/", "gs://b/run/compiled"),
+        ("auto", "/shared/run", "/shared/run/compiled"),
+        ("auto", None, None),
+    ],
+)
+def test_a_cluster_keeps_compiled_programs_where_all_hosts_find_them(
+    coordinator, workdir, place, monkeypatch
+):
+    monkeypatch.setenv("RTD_COORDINATOR", coordinator)
+    monkeypatch.setenv("RTD_CACHE_DIR", "/cache")
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    process.set_up(workdir)
+    assert os.environ.get("JAX_COMPILATION_CACHE_DIR") == place
 
 
 def test_a_file_system_that_falters_is_not_taken_for_an_empty_workdir_or_a_mistake(

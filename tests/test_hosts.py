@@ -34,7 +34,7 @@ def test_a_signal_to_one_host_stops_both_and_the_same_command_resumes(tmp_path, 
         outputs = [finish(process, 128 + signal.SIGTERM) for process in processes]
     [step] = saved_steps(workdir)
     assert all(f"saved at step {step}." in output for output in outputs)
-    parts = sorted((workdir / f"checkpoints/{step}").glob("host-*"))
+    parts = sorted((workdir / f"checkpoints/{step}").glob("ocdbt.process_*"))
     sizes = [sum(file.stat().st_size for file in part.rglob("*")) for part in parts]
     assert len(parts) == 2 and max(sizes) < 2 * min(sizes)
     assert rtd_jax.load(workdir).params["embeddings"]["tokens"].shape == (512, 32)

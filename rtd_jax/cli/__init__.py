@@ -17,7 +17,7 @@ from rtd_jax.report.terminal import MessageHandler, messages, plain
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
-    process.set_up()
+    process.set_up(getattr(arguments, "workdir", None))
     logger, handler = logging.getLogger("rtd_jax"), MessageHandler()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)

@@ -10,12 +10,12 @@ import sys
 from functools import cache
 from typing import Any
 
-from rtd_jax.storage.folder import cache_dir
+from rtd_jax.storage.folder import cache_dir, is_remote
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
-def set_up() -> None:
+def set_up(workdir: str | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a result must not be lost to a narrow locale
         sys.stdout.reconfigure(errors="backslashreplace")
     # A failed save has one message of ours. These would add a traceback for each of its arrays.
@@ -23,10 +23,21 @@ def set_up() -> None:
         logging.getLogger(library).setLevel(logging.CRITICAL)
     sys.unraisablehook = _unless_from_a_failed_save
     gc.set_threshold(200_000)  # tracing makes millions of objects; collecting was half its time
-    # JAX reads this when it is imported, and a second start then loads the compiled step from disk.
-    # Of several hosts only the first would write it, and it would still wait for the others.
+    # JAX reads this when it is imported, and a second start then loads the compiled step.
+    if place := _compiled_programs(workdir):
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", place)
+
+
+def _compiled_programs(workdir: str | None) -> str | None:
+    """Only a cluster's first host writes them, so they must lie where all can read.
+
+    The workdir is such a place, and it outlives a preempted machine.
+    """
     if not os.environ.get("RTD_COORDINATOR"):
-        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir() / "compiled"))
+        return str(cache_dir() / "compiled")
+    if workdir and (workdir.startswith("gs://") or not is_remote(workdir)):
+        return f"{os.path.expanduser(workdir).rstrip('/')}/compiled"  # noqa: PTH111
+    return None
 
 
 def _unless_from_a_failed_save(unraisable: Any) -> None:

@@ -5,7 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 
+import jax
+
 from rtd_jax.checkpoints import workdir
+from rtd_jax.checkpoints.arrays import is_within_reach
 from rtd_jax.checkpoints.metrics import MetricsLine, MetricsLog, without_nan
 from rtd_jax.checkpoints.saving import Checkpoints
 from rtd_jax.checkpoints.versions import keep_versions
@@ -38,6 +41,11 @@ def open_run(location: Location, config: RunConfig) -> Iterator["Run"]:
     """Takes a workdir for this run alone. It refuses one that holds another recipe's run."""
     find_platform(config.hardware.platform)
     folder = Folder(location)
+    if jax.process_count() > 1 and not is_within_reach(folder):
+        raise UserError(
+            f"Several hosts cannot write checkpoints in {folder}. Use a shared file system, or a "
+            "gs:// address with none of the marks [ ] * ? # ; in it."
+        )
     with ExitStack() as stack:
         checks: list[Callable[[], None]] = []
 
@@ -106,7 +114,8 @@ class Run:
             if step is None:
                 state = trainer.init(job.config.seed, weights)
             else:
-                state = trainer.layout.place(checkpoints.restore(step, trainer.shapes))
+                shardings = trainer.layout.shardings(trainer.shapes)
+                state = checkpoints.restore(step, trainer.shapes, shardings)
                 self._announce_resume(job, step)
             step = step or 0
             metrics = (
@@ -149,5 +158,5 @@ def _require_shared(folder: Folder, name: str) -> None:
     if not hosts.on_all(folder.has(name)):
         raise UserError(
             f"Not every host can see {folder}. With several hosts, the workdir must be on a "
-            "shared file system or in an object store such as gs://."
+            "shared file system or in a gs:// bucket."
         )

@@ -4,6 +4,7 @@ All other code reads and writes local files. A remote folder has a mirror on loc
 move between the two whole, since an object store can neither append, rename a folder nor lock.
 """
 
+import base64
 import errno
 import hashlib
 import json
@@ -16,6 +17,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
+
+import google_crc32c
 
 from rtd_jax.errors import Unreachable, UserError
 
@@ -64,6 +67,14 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _crc32c(path: Path) -> str:
+    checksum = google_crc32c.Checksum()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            checksum.update(block)
+    return base64.b64encode(checksum.digest()).decode()
+
+
 class Folder:
     """A local or remote folder. Names are relative to it, with forward slashes."""
 
@@ -110,6 +121,21 @@ class Folder:
         listed = (Path(root, name) for root, _, names in walk for name in names)
         paths = (path for path in listed if path.is_file())
         return sorted(path.relative_to(self.path).as_posix() for path in paths)
+
+    def checksums(self) -> dict[str, str]:
+        """The CRC-32C of each file, in base 64. Cloud Storage knows them, so nothing is fetched."""
+        prefix = f"{self._prefix}/" if self.remote else ""
+        known = self._ask("find", prefix, detail=True) if self.remote else {}
+        return {
+            name: known.get(prefix + name, {}).get("crc32c") or _crc32c(self.pull(name))
+            for name in self.files()
+        }
+
+    def flush(self) -> None:
+        """Makes sure that all files have reached the disk."""
+        for name in [] if self.remote else self.files():
+            with (self.path / name).open("rb") as file:
+                os.fsync(file.fileno())
 
     def pull(self, name: str) -> Path:
         """The local path of a file, fetched afresh if the folder is remote."""

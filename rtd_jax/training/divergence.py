@@ -1,9 +1,9 @@
 """Tells weights that have blown up. They are finite, so no update was skipped to get there."""
 
+from typing import Any
+
 import jax
 import numpy as np
-
-from rtd_jax.data.batch import Params
 
 _LARGEST_WEIGHT = 1e5  # trained networks stay below a thousand
 
@@ -13,6 +13,6 @@ DIVERGENCE_REMEDY = (
 )
 
 
-def has_diverged(params: Params) -> bool:
+def has_diverged(params: Any) -> bool:
     leaves = jax.tree.leaves(params)
     return not all(np.abs(leaf).max(initial=0) < _LARGEST_WEIGHT for leaf in leaves)

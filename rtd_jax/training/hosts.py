@@ -42,8 +42,8 @@ def connect() -> None:
             f"Cannot join the hosts at RTD_COORDINATOR={coordinator}: {error}"
             + remedy * (coordinator == "auto")
         ) from None
-    if jax.default_backend() == "cpu":
-        # Only the first host writes the cache, and a cached program hangs beside a fresh one.
+    if jax.default_backend() == "cpu" and jax.process_count() > 1:
+        # On CPUs, a program from the cache hangs beside one that was compiled afresh.
         jax.config.update("jax_enable_compilation_cache", False)
 
 

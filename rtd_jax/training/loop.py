@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Protocol
 
+import jax
+
 from rtd_jax.checkpoints.metrics import MetricsLine, MetricsLog
-from rtd_jax.checkpoints.parts import Arrays, own_part
 from rtd_jax.checkpoints.saving import Checkpoints
 from rtd_jax.config.settings import RunConfig
 from rtd_jax.data.batch import Batch, Params
@@ -77,7 +78,7 @@ class Loop:
         self._saved_at = time.monotonic()
         self._warned: set[str] = set()
         self._best: MetricsLine | None = None  # the held-out figures of the best step so far
-        self._unsaved_best: Arrays | None = None  # it waits on the host for the next save
+        self._unsaved_best: TrainState | None = None  # it waits on the host for the next save
 
     def run(self, state: TrainState) -> tuple[TrainState, MetricsLine]:
         """Trains to the last step. Gives the state there, and its held-out figures."""
@@ -203,7 +204,7 @@ class Loop:
             self.monitor.show(line)
         heldout = self._sound({"step": step} | figures)
         if self.job.keep_best_by and on_all(not is_primary() or self._beats_best(heldout)):
-            self._best, self._unsaved_best = heldout, own_part(state)
+            self._best, self._unsaved_best = heldout, self.job.trainer.layout.to_host(state)
         return heldout
 
     def _beats_best(self, heldout: MetricsLine) -> bool:
@@ -227,8 +228,8 @@ class Loop:
     def _save(self, step: int, state: TrainState, lasting: bool) -> None:
         self._await_saves()  # or the host would hold two copies
         best, waiting = self._best["step"] if self._best else None, self._unsaved_best
-        arrays = waiting if waiting and best == step else own_part(state)
-        if not on_all(not has_diverged(arrays.get("params", {}))):
+        shards = [x for leaf in jax.tree.leaves(state.params) for x in leaf.addressable_shards]
+        if not on_all(not has_diverged([each.data for each in shards if not each.replica_id])):
             raise _diverged(step, "its weights have blown up")
         if self.metrics:
             self.metrics.publish()  # first, so that no checkpoint is ahead of the record
@@ -236,7 +237,7 @@ class Loop:
             if on_all(best not in self.checkpoints.steps()):
                 self.checkpoints.save(best, waiting, best=best)
             self._await_saves()
-        self.checkpoints.save(step, arrays, lasting=lasting, best=best)
+        self.checkpoints.save(step, state, lasting=lasting, best=best)
         self._saved_at, self._unsaved_best = time.monotonic(), None
 
     def _await_saves(self) -> None:
