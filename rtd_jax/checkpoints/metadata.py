@@ -69,6 +69,7 @@ class Metadata:
     task: TaskSpec | None = None
     trained_positions: int | None = None  # how many any of its training reached, if we know
     hub_name: str | None = None  # of the released model that it is, or descends from
+    hub_commit: str | None = None  # of that model
 
     pooling: Pooling | None = None  # an export keeps it in the files of sentence-transformers
     steps: int | None = None  # of the whole run
@@ -84,7 +85,8 @@ class Metadata:
     base_model: str | None = None
 
     def exported(self) -> dict[str, Any]:
-        names = ("sequence_length", "electric_rate", "task", "trained_positions", "hub_name")
+        names: tuple[str, ...] = ("sequence_length", "electric_rate", "task", "trained_positions")
+        names += ("hub_name", "hub_commit")
         return {name: x for name, x in asdict(self).items() if name in names and x is not None}
 
     def positions_after(self, length: int) -> int | None:

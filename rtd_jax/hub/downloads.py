@@ -28,7 +28,7 @@ _WEIGHT_FILES = [
     ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"],
     ["pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-*.bin"],
 ]
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 
 
 def fetch(name: str, *, weights: bool = True, also: Sequence[str] = ()) -> Path:
@@ -49,7 +49,7 @@ def fetch(name: str, *, weights: bool = True, also: Sequence[str] = ()) -> Path:
 
 
 def is_hub_name(name: str) -> bool:
-    """Whether `name` has the form OWNER/MODEL or MODEL, and does not begin with a local folder."""
+    """Whether `name` has the form [OWNER/]MODEL[@REVISION], and begins with no local folder."""
     return bool(_HUB_NAME.fullmatch(name)) and not Path(name.partition("/")[0]).is_dir()
 
 
@@ -87,7 +87,10 @@ def _copy_from_hub(name: str, patterns: list[str]) -> Path:
 
     def attempt() -> Path:
         try:
-            return Path(snapshot_download(name, allow_patterns=patterns))
+            model, _, revision = name.partition("@")
+            return Path(
+                snapshot_download(model, revision=revision or None, allow_patterns=patterns)
+            )
         except Exception as error:  # its HTTP client's errors share no narrower base with its own
             fault = _passing_fault(error)
             cause = str(fault or error).strip().partition("\n")[0].rstrip(".")

@@ -128,6 +128,8 @@ def _description(stored: StoredModel, spec: NetworkSpec, parameters: int) -> Des
             f"{spec.max_positions} positions, so its tokenizer's `model_max_length` is {length}."
         )
         log.info(remarks[-1])
+    if commit := stored.metadata.hub_commit:
+        remarks.append(f"It descends from `{stored.metadata.hub_name}@{commit}`.")
     if stored.run and stored.run.shortfall:
         remarks.append(f"**Its training is unfinished:** it stopped at {stored.run.shortfall}.")
     return Description(

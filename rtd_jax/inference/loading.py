@@ -55,10 +55,12 @@ def _load_folder(name: str, with_generator: bool) -> StoredModel:
     path = fetch(name, weights=False)
     read_body_spec(path)
     metadata, tokenizer = read_metadata(path), Tokenizer.load(path, name)
-    network = read_network(fetch(name))
+    pinned = name
+    if is_hub_name(name):  # its folder is named after its commit, which all files must come from
+        metadata = replace(metadata, hub_name=name.partition("@")[0], hub_commit=path.name)
+        pinned = f"{metadata.hub_name}@{metadata.hub_commit}"
+    network = read_network(fetch(pinned))
     metadata = replace(metadata, pooling=read_pooling(path, name, network.spec.max_positions))
-    if is_hub_name(name):
-        metadata = replace(metadata, hub_name=name)
     if tokenizer.vocabulary.size > network.spec.vocab_size:
         raise UserError(
             f"The tokenizer of {name} has {tokenizer.vocabulary.size} tokens, but its model has "
@@ -66,7 +68,7 @@ def _load_folder(name: str, with_generator: bool) -> StoredModel:
         )
     generator = None
     if with_generator and network.spec.head == "rtd" and (file := network.spec.generator_file):
-        path = fetch(name, weights=False, also=[file]) / file
+        path = fetch(pinned, weights=False, also=[file]) / file
         generator = read_generator(path, network.spec) if path.is_file() else None
     return StoredModel(name, tokenizer, metadata, network, generator)
 
@@ -97,7 +99,7 @@ def _steps_to_load(folder: Folder, checkpoints: Checkpoints, step: int | None) -
 def _load_workdir(folder: Folder, named_step: int | None = None) -> StoredModel:
     record, checkpoints = read_record(folder), Checkpoints(folder / "checkpoints")
     step, latest = _steps_to_load(folder, checkpoints, named_step)
-    networks, params = stored_networks(folder, record), checkpoints.read(step)["params"]
+    networks, params = stored_networks(folder, record), checkpoints.read(step, "params")
     tokenizer = Tokenizer.load((folder / "tokenizer").pull_all(), str(folder))
     if tokenizer.fingerprint != record.inputs.get("tokenizer", tokenizer.fingerprint):
         raise UserError(f"{folder}/tokenizer is not the tokenizer that this run was trained with.")

@@ -95,6 +95,7 @@ def starting_point(
     notes = Metadata(
         trained_positions=known.trained_positions,
         hub_name=known.hub_name,
+        hub_commit=known.hub_commit,
         pooling=known.pooling,
         given_tokenizer=True,
         init=init,
