@@ -7,11 +7,11 @@ What is None here is chosen from the model and the budget. `docs/adapting.md` ha
 
 from ml_collections import ConfigDict
 
-from rtd_jax.recipes import defaults
+import rtd_jax
 
 
 def get_config() -> ConfigDict:
-    config = defaults()
+    config = rtd_jax.get_config()
     config.model.dropout = 0.0
     # Random tokens cost nothing to draw, and teach a released model as much as a generator's.
     config.generator.kind = "uniform"

@@ -8,13 +8,14 @@ length of the run are our own choices.
 
 from ml_collections import ConfigDict
 
-from rtd_jax.recipes import defaults
+import rtd_jax
 
 
 def get_config() -> ConfigDict:
-    config = defaults()
+    config = rtd_jax.get_config()
     config.tokenizer.vocab_size = 4096
     config.model.update(layers=3, width=128, heads=4, max_positions=128, dropout=0.1)
+    config.model.attention_dropout = None
     config.generator.update(layers=2, width=64, heads=2, feed_forward_width=256, max_positions=128)
     config.generator.update(embeddings="separate", output="linear")
     config.objective.update(selection="coin", selection_rate=0.15, mask_share=1.0)

@@ -3,8 +3,7 @@
 rtd pretrain --config modern_small --data TEXT --workdir runs/modern_small
 
 The loss weights, repeat heads and optimizer are `tiny`'s, which were chosen on runs of minutes. The
-selection rate, learning rate, batch and length are the paper's. With no dropout, attention is fused
-on TPUs too.
+selection rate, learning rate, batch and length are the paper's.
 """
 
 from ml_collections import ConfigDict

@@ -7,11 +7,11 @@ We have not run it at full length.
 
 from ml_collections import ConfigDict
 
-from rtd_jax.recipes import defaults
+import rtd_jax
 
 
 def get_config() -> ConfigDict:
-    config = defaults()
+    config = rtd_jax.get_config()
     config.model.update(layers=12, width=256, heads=4, embedding_width=128)
     config.generator.width = 64
     config.optimizer.update(name="paper_adam", learning_rate=5e-4, warmup_steps=10_000)

@@ -5,11 +5,11 @@ rtd pretrain --config smoke --data TEXT --workdir runs/smoke
 
 from ml_collections import ConfigDict
 
-from rtd_jax.recipes import defaults
+import rtd_jax
 
 
 def get_config() -> ConfigDict:
-    config = defaults()
+    config = rtd_jax.get_config()
     config.tokenizer.vocab_size = 512
     config.model.update(layers=1, width=32, heads=2, max_positions=128)
     config.generator.width = 16

@@ -9,11 +9,11 @@ say nothing about long ones. It keeps case, which taggers need.
 
 from ml_collections import ConfigDict
 
-from rtd_jax.recipes import defaults
+import rtd_jax
 
 
 def get_config() -> ConfigDict:
-    config = defaults()
+    config = rtd_jax.get_config()
     config.tokenizer.vocab_size = 4096
     config.model.update(architecture="modern", layers=3, width=128, heads=2, dropout=0.0)
     config.model.feed_forward_width = 256

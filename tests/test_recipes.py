@@ -1,4 +1,5 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -7,6 +8,7 @@ from small_steps import VOCABULARY, make_objective, recipe
 
 import rtd_jax
 from rtd_jax import UserError
+from rtd_jax.config.combinations import as_settled
 from rtd_jax.config.parsing import parse_assignments
 from rtd_jax.config.recipes import recipe_names, with_profile
 from rtd_jax.config.settings import HardwareConfig, PretrainConfig
@@ -14,6 +16,7 @@ from rtd_jax.data.batch import Vocabulary
 from rtd_jax.models.conversion import hub_config
 from rtd_jax.objectives.catalog import fresh_networks
 from rtd_jax.objectives.pair import discriminator_params
+from rtd_jax.training import devices
 
 
 def with_settings(*assignments):
@@ -43,6 +46,26 @@ def test_the_papers_recipes_have_the_papers_numbers(name, shape, generator, run)
     assert run[:2] == (config.objective.selection_rate, optimizer.learning_rate)
     assert run[2:] == (train.batch_size, train.sequence_length, train.steps)
     assert (optimizer.name, optimizer.warmup_steps, big.dropout) == ("paper_adam", 10_000, 0.1)
+    assert small.attention_dropout == big.attention_dropout == 0  # our one departure here
+
+
+@pytest.mark.parametrize("name", ["deberta_xsmall", "deberta_base", "deberta_large"])
+def test_debertas_recipes_mask_every_selected_token_but_a_stored_run_goes_on_as_it_began(name):
+    old = {"objective.mask_share": 0.85, "model.attention_dropout": None}
+    assert recipe(name=name).objective.mask_share == 1
+    assert as_settled(recipe(name=name), recipe(old, name)) == recipe(old, name)
+
+
+@pytest.mark.parametrize(("mode", "rows"), [("pmap", 31), ("fsdp", 33)])
+def test_a_v5e_uses_the_memory_that_the_state_leaves_it(mode, rows, monkeypatch):
+    """Of 15.75 GiB, 135M weights take 2.16 GB or, among 8 chips, 1.28. A row may take 472 MB."""
+    chip = SimpleNamespace(memory_stats=lambda: {"bytes_limit": int(15.75 * 2**30)})
+    monkeypatch.setattr(jax, "local_devices", lambda: [chip])
+    monkeypatch.setattr(jax, "device_count", lambda: 8)
+    monkeypatch.setattr(devices, "find_platform", lambda _: "tpu")
+    config = recipe({"parallel.mode": mode}, "base")
+    chosen = devices.with_hardware(config, 135_000_000, length=512, width=768, layers=12)
+    assert chosen.hardware.microbatch_size == rows
 
 
 def test_small_has_as_many_parameters_as_transformers_electra():

@@ -32,6 +32,15 @@ def as_settled(config: AnyRunConfig, earlier: RunConfig) -> AnyRunConfig:
     if isinstance(config, PretrainConfig) and stored.get("train.minutes"):
         keys += ["train.minutes"] * ("train.steps" in keys and not config.train.minutes)
         keys += ["train.steps", "optimizer.warmup_steps"]
+    asked = dict(flatten(asdict(config)))
+    changed: dict[str, tuple[float | None, float]] = {
+        "model.attention_dropout": (None, 0),
+        "train.attention_dropout": (None, 0),
+    }
+    if asked.get("model.architecture") == "deberta":
+        changed["objective.mask_share"] = (0.85, 1)
+    # Where a default has changed since the run began, the run keeps the old one.
+    keys += [key for key, values in changed.items() if (stored.get(key), asked.get(key)) == values]
     return update(config, {key: stored[key] for key in keys if key in stored})
 
 

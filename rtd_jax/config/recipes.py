@@ -25,17 +25,18 @@ def recipe_names() -> list[str]:
     return sorted({path.stem for path in _CONFIGS.glob("[a-z]*.py")} - set(PLATFORMS))
 
 
-def get_config(recipe: str | os.PathLike[str]) -> ConfigDict:
+def get_config(recipe: str | os.PathLike[str] | None = None) -> ConfigDict:
     """The settings of `RECIPE[:HARDWARE]`, locked against misspelt keys.
 
-    RECIPE is a built-in name, or the path of a `.py` file with a `get_config()` function.
+    RECIPE is a built-in name, or the path of a `.py` file with a `get_config()` function. With
+    none, each setting has its default.
 
     >>> config = get_config("small:cpu")
     >>> config.train.steps = 1000
     >>> config.model.width, config.hardware.platform
     (256, 'cpu')
     """
-    return to_config_dict(load_recipe(os.fspath(recipe)))
+    return to_config_dict(PretrainConfig() if recipe is None else load_recipe(os.fspath(recipe)))
 
 
 def load_recipe(recipe: Recipe) -> PretrainConfig:

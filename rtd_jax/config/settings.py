@@ -49,7 +49,7 @@ class ModelConfig:
     embedding_width: Count | None = None  # the width
     max_positions: Length = 512
     dropout: BelowOne = 0.1
-    attention_dropout: BelowOne | None = None  # the same as dropout
+    attention_dropout: BelowOne | None = 0.0  # which a fused kernel needs. None is as dropout
     init_scale: Positive = 0.02
     local_window: Count = 64
     repeat_heads: Whole = 0
@@ -237,7 +237,7 @@ class FinetuneTrainConfig:
     batch_size: Count = 32
     sequence_length: Length = 128
     dropout: BelowOne = 0.1
-    attention_dropout: BelowOne | None = None  # the same as dropout
+    attention_dropout: BelowOne | None = 0.0  # which a fused kernel needs. None is as dropout
     seeds: Count = 1
     keep_best: bool = False  # as in runs stored before there was a choice. Tasks turn it on
     temperature: Positive = 0.1  # of the embedding task's softmax
