@@ -15,9 +15,11 @@ from runs import (
     two_hosts,
     wait_until,
 )
+from small_steps import recipe
 
 import rtd_jax
 from rtd_jax import UserError
+from rtd_jax.runs.run import open_run
 from rtd_jax.training import hosts
 
 pytestmark = pytest.mark.slow
@@ -58,6 +60,13 @@ def test_a_mistake_that_the_first_host_finds_ends_both(tmp_path):
     command = RTD + pretrain_arguments(tmp_path / "absent.txt", tmp_path / "run")
     with two_hosts(command, tmp_path) as processes:
         assert all("absent.txt" in finish(process, 2) for process in processes)
+
+
+@pytest.mark.parametrize("workdir", ["standin://bucket/run", "memory://run"])
+def test_several_hosts_refuse_a_workdir_that_orbax_cannot_write_in(workdir, monkeypatch):
+    monkeypatch.setattr("jax.process_count", lambda: 2)
+    with pytest.raises(UserError, match="Several hosts cannot write"), open_run(workdir, recipe()):
+        pass
 
 
 @pytest.mark.parametrize(

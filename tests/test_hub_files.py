@@ -13,6 +13,7 @@ import torch
 from hub_models import assert_same, reference, save
 from safetensors.torch import load_file, save_file
 
+import rtd_jax
 from rtd_jax.errors import UserError
 from rtd_jax.hub.downloads import fetch
 from rtd_jax.models.conversion import read_network
@@ -221,7 +222,7 @@ def downloads(monkeypatch, tmp_path):
     """Stands in for the hub, where "me/old" has a pickle alone. Lists the names asked for."""
     asked = []
 
-    def download(name, allow_patterns):
+    def download(name, revision, allow_patterns):
         asked.append(name)
         if name != "me/old":
             raise OSError("404 Client Error.\nA long trace")
@@ -237,6 +238,23 @@ def downloads(monkeypatch, tmp_path):
 def test_weights_are_downloaded_only_when_wanted(downloads):
     assert not (fetch("me/old", weights=False) / "pytorch_model.bin").exists()
     assert (fetch("me/old") / "pytorch_model.bin").exists()
+
+
+def test_a_revision_is_fetched_whole_and_its_commit_reaches_the_export(
+    original, monkeypatch, tmp_path
+):
+    commit, asked = "c0ffee" + "0" * 34, []
+    snapshot = shutil.copytree(original, tmp_path / commit)
+
+    def download(name, revision, allow_patterns):
+        asked.append((name, revision))
+        return str(snapshot)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    rtd_jax.load("me/model@v1.0").export(tmp_path / "out")
+    assert asked == [("me/model", "v1.0"), ("me/model", commit)]  # a tag may move meanwhile
+    notes = json.loads((tmp_path / "out/config.json").read_text())["rtd_jax"]
+    assert (notes["hub_name"], notes["hub_commit"]) == ("me/model", commit)
 
 
 def test_an_unknown_hub_name_gets_a_message_of_one_line(downloads):
