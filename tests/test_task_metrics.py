@@ -1,45 +1,53 @@
 import numpy as np
 import pytest
 import seqeval.metrics
-import sklearn.metrics
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
 
 from rtd_jax.tasks import metrics
 
-
-@pytest.mark.parametrize(("classes", "used"), [(2, 2), (3, 3), (7, 5)])
-def test_classification_scores_equal_scikit_learns(classes, used):
-    random = np.random.default_rng(classes)
-    truth = random.integers(0, used, 200)
-    predicted = np.where(random.random(200) < 0.4, truth, random.integers(0, used, 200))
-    average = "binary" if classes == 2 else "macro"
-    assert metrics.classification_scores(truth, predicted, classes) == pytest.approx(
-        {
-            "accuracy": sklearn.metrics.accuracy_score(truth, predicted),
-            "f1": sklearn.metrics.f1_score(truth, predicted, average=average),
-            "matthews": sklearn.metrics.matthews_corrcoef(truth, predicted),
-        }
-    )
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
 
-def test_correlations_equal_scipys_with_ties():
-    random = np.random.default_rng(0)
-    truth = random.integers(0, 6, 300)
-    predicted = (truth + random.normal(0, 2, 300)).round(1)
+@pytest.mark.parametrize(
+    ("truth", "predicted", "classes", "positive", "expected"),
+    [
+        # 2 true positives, 1 true negative, 1 false positive and 1 false negative
+        ([1, 1, 1, 0, 0], [1, 1, 0, 1, 0], 2, 1, (3 / 5, 2 / 3, 1 / 6)),
+        ([1, 1, 1, 0, 0], [1, 1, 0, 1, 0], 2, 0, (3 / 5, 1 / 2, 1 / 6)),
+        # F1 is 2/3, 1/2, 0 and 0; the fifth class occurs on neither side
+        ([0, 0, 1, 1, 2], [0, 1, 1, 3, 3], 5, 1, (2 / 5, 7 / 24, 1 / 4)),
+        ([0, 1, 1], [1, 1, 1], 2, 1, (2 / 3, 4 / 5, 0)),
+        ([0, 0], [0, 0], 2, 1, (1, 0, 0)),
+        ([2], [2], 3, 1, (1, 1, 0)),
+        (list(range(30)), list(range(30)), 30, 1, (1, 1, 1)),
+    ],
+)
+def test_classification_scores_are_those_worked_out(truth, predicted, classes, positive, expected):
+    scores = metrics.classification_scores(truth, predicted, classes, positive)
+    assert scores == pytest.approx(dict(zip(("accuracy", "f1", "matthews"), expected, strict=True)))
+
+
+def test_correlations_are_numpys_and_tied_values_share_a_rank():
+    truth, predicted = [1, 2, 2, 9], [0, 5, 2, 5]
     assert metrics.regression_scores(truth, predicted) == pytest.approx(
         {
-            "pearson": stats.pearsonr(truth, predicted).statistic,
-            "spearman": stats.spearmanr(truth, predicted).statistic,
-            "rmse": sklearn.metrics.root_mean_squared_error(truth, predicted),
+            "pearson": np.corrcoef(truth, predicted)[0, 1],
+            "spearman": np.corrcoef([1, 2.5, 2.5, 4], [1, 3.5, 2, 3.5])[0, 1],
+            "rmse": (26 / 4) ** 0.5,
         }
     )
 
 
-def test_a_constant_prediction_has_correlation_zero():
-    assert metrics.classification_scores([0, 1, 1], [1, 1, 1], 2)["matthews"] == 0
-    assert metrics.regression_scores([1, 2, 3], [0.1, 0.1, 0.1])["pearson"] == 0
+@pytest.mark.parametrize("sides", [([1, 2, 3], [0.1] * 3), ([2, 2], [1, 3]), ([1], [2])])
+def test_a_constant_has_correlation_zero(sides):
+    scores = metrics.regression_scores(*sides)
+    assert scores["pearson"] == scores["spearman"] == 0
+
+
+def test_nearly_constant_and_diverged_predictions_are_scored_without_a_word():
+    assert metrics.regression_scores([1, 2], [1, 1 + 1e-14])["spearman"] == pytest.approx(1)
+    assert np.isnan(metrics.regression_scores([1, 2], [np.nan, np.inf])["rmse"])
 
 
 TAGS = st.sampled_from(["O", *(f"{place}-{kind}" for place in "BIES" for kind in ("A", "CASE-NO"))])

@@ -1,7 +1,11 @@
-"""Scores of predictions, as fractions. A correlation with a constant counts as 0."""
+"""Scores of predictions, as fractions. A correlation with a constant counts as 0.
+
+scikit-learn and SciPy take seconds to import, so each is imported where it is called.
+"""
 
 import re
 import string
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -19,28 +23,30 @@ def classification_scores(
     truth: Sequence[int], predicted: Sequence[int], classes: int, positive: int = 1
 ) -> dict[str, float]:
     """`f1` is the positive class's, of two, or else the mean over the classes that occur."""
-    true, said = np.asarray(truth), np.asarray(predicted)
-    hits, have, given = (
-        np.bincount(labels, minlength=classes).astype(float)
-        for labels in (true[true == said], true, said)
-    )
-    f1 = 2 * hits / np.maximum(have + given, 1)
-    count = len(true)
-    spread = np.sqrt((count**2 - have @ have) * (count**2 - given @ given))
-    return {
-        "accuracy": _ratio(hits.sum(), count),
-        "f1": float(f1[positive] if classes == 2 else f1[have + given > 0].mean()),
-        "matthews": _ratio(hits.sum() * count - have @ given, spread),
-    }
+    from sklearn.metrics import accuracy_score, f1_score, matthews_corrcoef
+
+    labels = [positive] if classes == 2 else None
+    # It warns of a single class, of one that never occurs, and of many classes in a small file.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        return {
+            "accuracy": float(accuracy_score(truth, predicted)),
+            "f1": float(f1_score(truth, predicted, labels=labels, average="macro")),
+            "matthews": float(matthews_corrcoef(truth, predicted)),
+        }
 
 
 def regression_scores(truth: Sequence[float], predicted: Sequence[float]) -> dict[str, float]:
+    from scipy import stats
+
     true, said = np.asarray(truth, float), np.asarray(predicted, float)
-    return {
-        "pearson": _correlation(true, said),
-        "spearman": _correlation(_ranks(true), _ranks(said)),
-        "rmse": float(np.sqrt(np.mean((true - said) ** 2))),
-    }
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # nearly constant
+        constant = np.ptp(true) == 0 or np.ptp(said) == 0
+        return {
+            "pearson": 0.0 if constant else float(stats.pearsonr(true, said).statistic),
+            "spearman": 0.0 if constant else float(stats.spearmanr(true, said).statistic),
+            # scikit-learn's raises on the NaN of a run that has diverged, which the loop explains.
+            "rmse": float(np.sqrt(np.mean((true - said) ** 2))),
+        }
 
 
 @lru_cache(maxsize=2**12)
@@ -124,18 +130,6 @@ def ranking_scores(queries: Sequence[Sequence[tuple[float, float]]]) -> dict[str
 
     each = list(map(scores, queries))
     return {name: float(np.mean([query[name] for query in each])) for name in each[0]}
-
-
-def _correlation(first: np.ndarray, second: np.ndarray) -> float:
-    if np.ptp(first) == 0 or np.ptp(second) == 0:
-        return 0.0
-    return float(np.corrcoef(first, second)[0, 1])
-
-
-def _ranks(values: np.ndarray) -> np.ndarray:
-    """Equal values share the mean of their ranks."""
-    _, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return (counts.cumsum() - (counts - 1) / 2)[groups]
 
 
 def _ratio(top: float, bottom: float) -> float:
