@@ -39,7 +39,7 @@ CHROMIUM_FLAGS = [
     "--disable-sync",
     "--hide-scrollbars",
     f"--force-device-scale-factor={ZOOM}",
-    "--window-size=1100,1500",
+    "--window-size=1100,1800",
 ]
 
 

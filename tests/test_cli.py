@@ -13,7 +13,7 @@ from runs import pretrain_arguments
 import rtd_jax
 from rtd_jax.data.python_prose import paragraphs
 from rtd_jax.report import progress
-from rtd_jax.report.curves import curves
+from rtd_jax.report.tables import curves
 from rtd_jax.runs.demo import demo
 
 

@@ -9,14 +9,17 @@ from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree.ElementTree import TreeBuilder
 
+import matplotlib
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from runs import TESTS
 from small_steps import recipe, small_spec
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rtd_jax
+from rtd_jax.checkpoints.analysis import write_analysis
 from rtd_jax.checkpoints.metadata import Metadata, TaskSpec
+from rtd_jax.checkpoints.metrics import MetricsLog, read_metrics
 from rtd_jax.checkpoints.workdir import read_record, write_record
 from rtd_jax.cli import main
 from rtd_jax.config.parsing import update
@@ -24,14 +27,18 @@ from rtd_jax.config.settings import DataConfig, TokenizerConfig
 from rtd_jax.data.tokenizer_training import train_tokenizer
 from rtd_jax.errors import Interrupted, UserError
 from rtd_jax.models.catalog import spec_to_json
-from rtd_jax.report.chart import Axis, thinned
+from rtd_jax.report.progress import TrainingProgress
 from rtd_jax.runs.report import leaving_report, report
 from rtd_jax.runs.sentences import keep_sentences, read_sentences, spell
 from rtd_jax.storage.folder import Folder
 from rtd_jax.tasks.catalog import default_config
 from rtd_jax.training.loop import Loop
 
-MARKUP = "<script>alert(1)<\\script><img src=x onerror=\"a\" title='b'>&amp;"
+STORED = sorted(path.parent for path in TESTS.glob("fixtures/**/metrics.jsonl"))
+MARKUP = (
+    "<script>alert(1)<\\script><img src=x onerror=\"a\" title='b'>&amp;"
+MARKUP += " $\\frac{$ {{ 1 }} भारत 中文"
+)
 
 
 class Page(HTMLParser):
@@ -54,23 +61,38 @@ class Page(HTMLParser):
         self.tree.data(data)
 
     def chart(self, title):
-        return self.root.find(f".//svg[@aria-label='{title}, by step']")
+        return self.root.find(f".//div[@aria-label='{title}, by step']")
 
-    def curves(self, title, style):
+    def titles(self):
+        return [title.text for title in self.root.findall(".//figcaption/b")]
+
+    def tiles(self):
+        return {tile[0].text: tile[1].text for tile in self.root.findall(".//dl/div")}
+
+    def groups(self, title, prefix):
+        return [g for g in self.chart(title).iter("g") if g.get("id", "").startswith(prefix)]
+
+    def labels(self, title):
+        return [tick.findtext(".//text") for tick in self.groups(title, "ytick")]
+
+    def curves(self, title, kind):
         """Each curve's strokes, as (step, value) pairs that are read off the axes' labels."""
-        chart = self.chart(title)
 
-        def scale(axis, coordinate):
-            ticks = chart.findall(f"text[@class='{axis}']")
-            places = [float(tick.get(coordinate).rstrip("%")) for tick in ticks]
-            return np.poly1d(np.polyfit(places, [float(tick.text) for tick in ticks], 1))
+        def points(moves):
+            return np.array(re.findall(r"([-\d.]+) ([-\d.]+)", moves), float)
+
+        def scale(places, labels):
+            numbers = [float(label.replace("k", "e3")) for label in labels]
+            return np.poly1d(np.polyfit(places, numbers, 1))
 
         def stroke(moves):
-            pairs = re.findall(r"([-\d.]+) ([-\d.]+)", moves)
-            return [(round(step(float(x))), round(value(float(y)), 2)) for x, y in pairs]
+            return [(round(step(x)), round(value(y), 2)) for x, y in points(moves)]
 
-        step, value = scale("step", "x"), scale("figure", "y")
-        paths = chart.findall(f"g[@class='{style}']//path")
+        steps = [tick.find(".//text") for tick in self.groups(title, "xtick")]
+        step = scale([float(text.get("x")) for text in steps], [text.text for text in steps])
+        rules = [tick.find(".//path").get("d") for tick in self.groups(title, "ytick")]
+        value = scale([points(rule)[0, 1] for rule in rules], self.labels(title))
+        paths = [group.find("path") for group in self.groups(title, kind)]
         return [[stroke(moves) for moves in path.get("d").split("M")[1:]] for path in paths]
 
     def differences(self):
@@ -116,14 +138,14 @@ def page_of(tmp_path):
 def test_a_run_leaves_a_report_with_its_last_figures(smoke_run):
     page = Page((smoke_run / "report.html").read_text(encoding="utf-8"))
     last = json.loads((smoke_run / "metrics.jsonl").read_text().splitlines()[-1])
-    tiles = {tile[0].text: tile[1].text for tile in page.root.findall(".//dl/div")}
-    assert tiles["Random-swap AUC"] == f"{last['random_swap_auc']:.3f}"
+    assert next(iter(page.tiles().items())) == ("Random swap AUC", f"{last['random_swap_auc']:.3f}")
     assert f"constant guess {last['constant_guess_loss']:.3f}" in page.text
     assert "20 of 20 steps" in page.text
     assert page.root.findtext(".//span[@class='state']") == "finished"
-    for title in ("Discriminator AUC", "Share replaced", "Learning rate", "Throughput"):
-        assert page.chart(title).find(".//path") is not None
-    assert not re.search(r"<script|<link|src=|href=|url\(|@import|://", page.source)
+    for title in ("Discriminator AUC", "Share replaced", "Learning rate", "Tokens per second"):
+        assert page.groups(title, ("train", "heldout"))
+    source = re.sub(r'xmlns(:xlink)?="[^"]*"', "", page.source)  # names, which nothing fetches
+    assert not re.search(r'<script|<link|src=|href=(?!"#)|url\((?!#)|@import|://', source)
     assert str(smoke_run.parent) not in page.source
 
 
@@ -158,37 +180,82 @@ def test_curves_lie_where_the_axes_say_and_break_at_a_null(workdir, page_of):
     ]
     assert page.curves("Discriminator loss", "guess") == [[[(step, 0.42) for step in losses]]]
     assert page.curves("Discriminator loss", "heldout") == [[[(70, 0.33)]]]
-    assert len(page.chart("Discriminator loss").findall(".//circle")) == 1
+    dots = page.chart("Discriminator loss").findall(".//use")
+    assert len(dots) == 2  # at steps 40 and 70, which no line shows
 
 
 def test_an_auc_near_chance_is_not_stretched_into_a_rise(workdir, page_of):
     page = page_of(workdir([heldout(5, random_swap_auc=0.501), heldout(9, random_swap_auc=0.503)]))
-    labels = [tick.text for tick in page.chart("Random-swap AUC").findall("text[@class='figure']")]
+    labels = page.labels("Random swap AUC")
     assert (labels[0], labels[-1]) == ("0.5", "1.0")
 
 
-@given(st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), min_size=1, max_size=2))
-def test_an_axis_holds_its_values_under_a_few_distinct_labels(values):
-    axis = Axis.around(min(values), max(values))
-    assert all(-0.01 <= axis.percent(value) <= 100.01 for value in values)
-    assert 2 <= len(set(axis.labels())) == len(axis.ticks) <= 8
+@pytest.mark.parametrize(
+    "values", [(0, 0), (3, 3), (1, 1 + 1e-7), (-2, 5), (1e-9, 3e-9), (0.02, 900), (4, 3e38)]
+)
+def test_an_axis_has_a_few_distinct_labels(workdir, page_of, values):
+    labels = page_of(workdir(train(s, loss=x) for s, x in enumerate(values))).labels("Loss")
+    assert 2 <= len(set(labels)) == len(labels) <= 8 and all(labels)
 
 
-def test_thinning_keeps_the_ends_the_spikes_and_the_gaps():
-    points = list(enumerate(np.random.default_rng(0).uniform(1, 2, 50_000).tolist()))
-    odd = [(1234, 99.0), (20_001, None), (33_333, 0.0)]
-    for point in odd:
-        points[point[0]] = point
-    kept = thinned(points)
-    assert {points[0], points[-1], *odd} <= set(kept) <= set(points)
-    assert len(kept) <= 602 and kept == sorted(kept, key=lambda point: point[0])
-    assert thinned(points[:200]) == points[:200]
+def test_a_long_curve_keeps_its_ends_its_spikes_and_its_gaps(workdir, page_of):
+    losses = np.random.default_rng(0).uniform(2, 3, 20_000).round(2).tolist()
+    losses[1234], losses[9001], losses[13_333] = 9.0, None, 1.0
+    page = page_of(workdir(train(step, loss=loss) for step, loss in enumerate(losses)))
+    [[before, after]] = page.curves("Loss", "train")
+    assert [before[0][0], before[-1][0], after[0][0], after[-1][0]] == [0, 9000, 9002, 19_999]
+    assert (1234, 9.0) in before and (13_333, 1.0) in after
+
+
+def test_a_new_term_shows_everywhere_and_an_absent_one_nowhere(workdir, page_of, capsys):
+    figures = {"loss": 3.0, "anchor_loss": 0.25, "anchor_accuracy": 0.75, "other_loss": math.nan}
+    run = workdir()
+    record, progress = MetricsLog(Folder(run), 0), TrainingProgress(0, 5)
+    for line in (train(5, **figures, tokens_per_second=math.nan), heldout(5, **figures)):
+        record.write(line)
+        progress.show(line)
+
+    shown = "loss 3.0000  anchor 0.2500  anchor accuracy 0.7500"
+    assert capsys.readouterr().err == f"step 5/5:  {shown}\nstep 5 held out:  {shown}\n"
+    tags = EventAccumulator(str(run / "tensorboard")).Reload().Tags()["scalars"]
+    names = ("loss", "anchor_loss", "anchor_accuracy")
+    assert set(tags) == {f"{split}/{name}" for split in ("train", "heldout") for name in names}
+    page = page_of(run)
+    assert page.titles() == ["Anchor loss", "Anchor accuracy", "Loss"]
+    assert page.curves("Anchor loss", "heldout") == [[[(5, 0.25)]]]
+    assert page.tiles() == {"Anchor loss": "0.250"}
+
+
+@pytest.mark.parametrize("run", STORED, ids=lambda run: str(run.relative_to(TESTS)))
+def test_a_stored_run_gets_a_report_with_its_last_loss(run, page_of, tmp_path):
+    run = shutil.copytree(run, tmp_path / "run")
+    last = read_metrics(Folder(run))[-1]
+    [[stroke]] = page_of(run).curves("Loss", "heldout")
+    assert stroke[-1] == (last["step"], round(last["loss"], 2))
+
+
+def test_the_callers_plotting_style_neither_counts_nor_changes(workdir, page_of):
+    run = workdir([train(1, loss=2.0), train(2, loss=1.0)])
+    usual = page_of(run).source
+    with matplotlib.rc_context({"text.usetex": True, "font.size": 30}):
+        assert page_of(run).source == usual
+        assert matplotlib.rcParams["font.size"] == 30
+
+
+def test_no_module_but_the_charts_imports_matplotlib_or_scikit_learn():
+    program = """import importlib, pkgutil, sys, rtd_jax
+for module in pkgutil.walk_packages(rtd_jax.__path__, "rtd_jax."):
+    if not module.name.endswith((".charts", ".__main__")):
+        importlib.import_module(module.name)
+print(*sys.modules)"""
+    imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert "rtd_jax.runs.finetune" in imported and not {"matplotlib", "sklearn"} & set(imported)
 
 
 def test_a_longer_run_does_not_give_a_larger_page(workdir, page_of):
     short, long = (
         len(page_of(workdir(train(s, loss=math.sin(s)) for s in range(steps))).source)
-        for steps in (1000, 10_000)
+        for steps in (3000, 30_000)  # both have several steps to a pixel
     )
     assert long < 1.05 * short
 
@@ -215,10 +282,11 @@ def test_runs_are_overlaid_under_distinct_names_with_their_differences(workdir, 
     first = workdir([train(4, loss=2.0), train(8, loss=1.0)], "a/run")
     second = workdir([train(4, loss=3.0)], "b/run", config=recipe({"seed": 7}))
     page = page_of(first, second, first / ".." / "run")
-    assert page.curves("Total loss", "train") == [[[(4, 2.0), (8, 1.0)]], [[(4, 3.0)]]]
-    names = {text_of(b): b.get("style") for b in page.root.findall(".//b[@class='name']")}
-    colours = [group.get("style") for group in page.chart("Total loss").iter("g")]
-    assert names == dict(zip(["a/run", "b/run"], colours, strict=True)) and len(set(colours)) == 2
+    assert page.curves("Loss", "train") == [[[(4, 2.0), (8, 1.0)]], [[(4, 3.0)]]]
+    assert [group.get("id") for group in page.groups("Loss", "train")] == ["train-0", "train-1"]
+    names = [page.root.findtext(f".//b[@class='name run-{index}']/bdi") for index in (0, 1)]
+    assert names == ["a/run", "b/run"]
+    assert len(set(re.findall(r"--hue: ([\d.]+)", page.source))) == 2
     assert page.differences() == {"seed": ["0", "7"]}
     assert "do not compare" not in page.text
     assert "do not compare" in page_of(first, workdir(inputs={"tokenizer": "another"})).text
@@ -236,13 +304,30 @@ def test_a_fine_tuning_run_shows_its_scores_and_changed_settings(workdir, page_o
     assert page_of(tuned, smoke_run).differences()["train.steps"] == ["–", "20"]
 
 
+def test_the_confusion_matrix_has_a_row_for_each_expected_label(workdir, page_of):
+    counts = [("cat", "cat", 1200), ("cat", "dog", 3), ("dog", None, 2)]
+    cells = [{"expected": a, "predicted": b, "count": count} for a, b, count in counts]
+    run = workdir()
+    write_analysis(Folder(run), {"confusion": cells, "worst_errors": []})
+    rows = page_of(run).root.findall(".//table[@class='confusion']//tr")
+    assert [list(map(text_of, row)) for row in rows] == [
+        ["", "cat", "dog", "(none)"],
+        ["cat", "1,200", "3", "·"],
+        ["dog", "·", "·", "2"],
+        ["(none)", "·", "·", "·"],
+    ]
+
+
 def test_users_text_stays_text(workdir, page_of):
     def page_with(text):
-        lines = [train(1, loss=1, warnings=[text])]
+        lines = [train(1, loss=1, warnings=[text]), heldout(1, **{f"a {text}_loss": 1})]
         run = workdir(lines, text, config=recipe({"data.text_field": text}), inputs={text: text})
         token = {"text": text, "probability": 0.5, "original": text}
         Folder(run).write_json("sentences.json", {"rtd_jax_sentences": 1, "sentences": [[token]]})
-        return page_of(run)
+        error = {"text": text, "expected": text, "predicted": text}
+        analysis = {"confusion": [error | {"count": 1}], "worst_errors": [error]}
+        write_analysis(Folder(run), analysis)
+        return page_of(run, workdir(name="other"))
 
     def structure(page):
         return [(element.tag, sorted(element.attrib)) for element in page.root.iter()]
@@ -292,7 +377,7 @@ def test_unreadable_sentences_cost_only_their_section(workdir, page_of, content,
     run = workdir([train(1, loss=1.0)])
     (run / "sentences.json").write_text(content)
     page = page_of(run)
-    assert cause in page.root.findtext(".//li") and page.chart("Total loss") is not None
+    assert cause in page.root.findtext(".//li") and page.chart("Loss") is not None
 
 
 def test_a_stopped_run_leaves_a_report_with_the_cause(smoke_run, text_file, tmp_path, monkeypatch):

@@ -13,10 +13,7 @@ from rtd_jax.config.parsing import parse_assignments, update
 from rtd_jax.config.recipes import load_recipe
 from rtd_jax.config.settings import DataConfig, FinetuneConfig, PretrainConfig, ReadConfig
 from rtd_jax.errors import UserError
-from rtd_jax.report.curves import curves
-from rtd_jax.report.figures import figures
-from rtd_jax.report.mistakes import label_table
-from rtd_jax.report.sweep import show_sweep
+from rtd_jax.report.tables import curves, figures, label_table, show_sweep
 from rtd_jax.report.terminal import messages, results
 
 

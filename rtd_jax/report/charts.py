@@ -1,76 +1,118 @@
-"""Which figures the report draws, and on what axes."""
+"""A chart in SVG of each figure that some runs have logged.
 
-from collections.abc import Sequence
-from typing import NamedTuple
+Matplotlib draws numbers alone. All words are the page's, so none is taken for maths or needs a
+font, and page.css gives the colours, so that they follow the reader's theme.
+"""
 
-from rtd_jax.report.chart import Axis, Series, chart
-from rtd_jax.report.markup import Html, run_label, tag
+import io
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
+
+from rtd_jax.report.logged import BASELINE, DIAGNOSTICS, figures_of, importance
 from rtd_jax.report.run_view import RunView
 
-
-class Figure(NamedTuple):
-    title: str
-    note: str = ""
-    includes: tuple[float, ...] = ()  # values that its axis shows, however far off the curves are
-
-
-FIGURES = {
-    "random_swap_auc": Figure("Random-swap AUC", "0.5 is chance", (0.5, 1)),
-    "discriminator_loss": Figure("Discriminator loss", "and the constant guess"),
-    "generator_loss": Figure("Generator loss"),
-    "correction_loss": Figure("Correction loss"),
-    "discriminator_auc": Figure("Discriminator AUC", "on the generator's samples", (0.5, 1)),
-    "share_replaced": Figure("Share replaced", "of all tokens", (0,)),
-    "ndcg_at_10": Figure("nDCG@10", includes=(0, 1)),
-    "recall_at_10": Figure("Recall@10", includes=(0, 1)),
-    "mrr_at_10": Figure("MRR@10", includes=(0, 1)),
-    "accuracy": Figure("Accuracy", includes=(0, 1)),
-    "f1": Figure("F1", includes=(0, 1)),
-    "macro_f1": Figure("Macro F1", includes=(0, 1)),
-    "exact_match": Figure("Exact match", includes=(0, 1)),
-    "matthews": Figure("Matthews correlation", includes=(0, 1)),
-    "pearson": Figure("Pearson correlation", includes=(0, 1)),
-    "spearman": Figure("Spearman correlation", includes=(0, 1)),
-    "loss": Figure("Total loss"),
-    "learning_rate": Figure("Learning rate", includes=(0,)),
-    "gradient_norm": Figure("Gradient norm", "before clipping"),
-    "tokens_per_second": Figure("Throughput", "tokens a second", (0,)),
+_MOST_DOTS = 30
+_LOG_RATIO = 100  # a wider range would press most of a linear chart flat
+_STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "rtd_jax",  # or the same run would give another page each time
+    "path.simplify_threshold": 1,  # a long run's page stays small, and keeps its spikes
+    "font.size": 12,
+    "lines.marker": "o",
+    "lines.markersize": 6,
+    "lines.markeredgecolor": "none",
+    "axes.autolimit_mode": "round_numbers",
+    "axes.ymargin": 0,
+    "axes.formatter.limits": (-4, 4),
+    "axes.formatter.useoffset": False,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "xtick.bottom": False,
+    "xtick.major.pad": 7,
+    "ytick.left": False,
 }
-_STYLES = {"heldout": "held out", "train": "training", "guess": "constant guess"}
+_LINES: dict[str, dict[str, Any]] = {
+    "train": {"linewidth": 1.5},
+    "guess": {"linewidth": 1.5, "linestyle": "dashed"},
+    "heldout": {"linewidth": 2},
+}
 
 
-def charts(runs: Sequence[RunView]) -> Html:
-    ends = [max((line["step"] for line in run.lines), default=0) for run in runs]
-    series = {name: _series(runs, name) for name in FIGURES}
-    cards = [_card(FIGURES[name], some, ends) for name, some in series.items() if some]
-    if not cards:
-        return tag("section", tag("h2", "Curves"), tag("p.note", "No figure has been logged yet."))
-    used = {each.style for some in series.values() for each in some}
-    keys = [tag(f"span.key.{style}", label) for style, label in _STYLES.items() if style in used]
-    names = [run_label(run.name, index) for index, run in enumerate(runs) if len(runs) > 1]
-    heading = tag("header", tag("h2", "Curves by step"), tag("p.note", *names, *keys))
-    return tag("section", heading, tag("div.charts", *cards))
+class Curve(NamedTuple):
+    run: int
+    kind: str  # among _LINES
+    steps: np.ndarray
+    values: np.ndarray  # NaN leaves a gap
 
 
-def _series(runs: Sequence[RunView], name: str) -> list[Series]:
+class Chart(NamedTuple):
+    name: str
+    kinds: list[str]
+    log: bool
+    svg: str
+
+
+def charts(runs: Sequence[RunView]) -> list[Chart]:
+    names = {name: None for run in runs for line in run.lines for name in figures_of(line)}
+    curves = {name: list(_curves(runs, name)) for name in sorted(names, key=importance)}
+    # The caller's own style is set aside meanwhile, and comes back.
+    with matplotlib.style.context(_STYLE, after_reset=True):
+        return [_chart(name, some) for name, some in curves.items() if some and name != BASELINE]
+
+
+def _curves(runs: Sequence[RunView], name: str) -> Iterator[Curve]:
     """In the order of drawing, which puts held-out figures on top."""
     wanted = [("train", "train", name), ("heldout", "heldout", name)]
     if name == "discriminator_loss":
-        wanted.insert(1, ("guess", "train", "constant_guess_loss"))
-    series = [
-        Series(f"{run.name}, {_STYLES[style]}", index, style, run.curve(split, figure))
-        for style, split, figure in wanted
-        for index, run in enumerate(runs)
-    ]
-    return [each for each in series if any(value is not None for _, value in each.points)]
+        wanted.insert(1, ("guess", "train", BASELINE))
+    for kind, split, figure in wanted:
+        for index, run in enumerate(runs):
+            steps, values = np.array(run.curve(split, figure), float).reshape(-1, 2).T
+            if not np.isnan(values).all():
+                yield Curve(index, kind, steps, values)
 
 
-def _card(figure: Figure, series: Sequence[Series], ends: Sequence[int]) -> Html:
-    """`ends` has each run's last step. Runs that lack the figure do not widen its chart."""
-    steps = Axis.of_steps(max(1, *(ends[each.run] for each in series)))
-    values = [value for each in series for _, value in each.points if value is not None]
-    values += figure.includes
-    axis = Axis.around(min(values), max(values))
-    note = ", ".join(filter(None, [figure.note, "log scale" if axis.log else ""]))
-    caption = tag("figcaption", tag("b", figure.title), " ", tag("span.note", note))
-    return tag("figure.card", caption, chart(figure.title, series, steps, axis))
+def _chart(name: str, curves: Sequence[Curve]) -> Chart:
+    figure = Figure(figsize=(350 / 72, 185 / 72))  # a point for each pixel of a card on the page
+    axes = figure.add_axes((0.14, 0.15, 0.81, 0.76), frameon=False)
+    for run, kind, steps, values in curves:
+        alone = np.convolve(~np.isnan(values), [1, 1, 1])[1:-1] == 1  # no line shows these
+        dots = alone | (kind == "heldout" and len(steps) <= _MOST_DOTS)
+        axes.plot(steps, values, markevery=dots, gid=f"{kind}-{run}", clip_on=False, **_LINES[kind])
+    axes.set_xlim(0, max(1, axes.dataLim.xmax))
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5], integer=True))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    _scale(axes, name)
+
+    out = io.StringIO()
+    metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+    figure.savefig(out, format="svg", transparent=True, metadata=metadata)
+    svg = out.getvalue()[out.getvalue().index("<svg") :]
+    return Chart(name, [curve.kind for curve in curves], axes.get_yscale() == "log", svg)
+
+
+def _scale(axes: Axes, name: str) -> None:
+    """Only a loss or a norm fills its chart. On any other, noise would then look like a trend."""
+    low, high = axes.dataLim.intervaly
+    if name.endswith("_auc"):
+        low, high = min(low, 0.5), 1
+    elif not name.endswith(("loss", "_norm")):
+        low, high = min(low, 0), max(high, 0 if name in DIAGNOSTICS else 1)
+    elif low > 0 and high > _LOG_RATIO * low:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(LogFormatter())
+        axes.minorticks_off()
+        return
+    if math.isclose(low, high, rel_tol=1e-3):  # or rounding errors would look like a trend
+        low, high = low - abs(low) / 10, high + (abs(high) / 10 or 1)
+    ticks = MaxNLocator(6, steps=[1, 2, 5]).tick_values(low, high)
+    axes.set(yticks=ticks, ylim=(ticks[0], ticks[-1]))
+    if high >= 5000:
+        axes.yaxis.set_major_formatter(EngFormatter(sep=""))

@@ -16,23 +16,8 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from rtd_jax.report.terminal import decimals, messages
-
-# The figures that a line of progress shows, where it has them.
-_SHOWN = {
-    "loss": "loss",
-    "generator_loss": "generator",
-    "discriminator_loss": "discriminator",
-    "correction_loss": "correction",
-    "constant_guess_loss": "constant guess",
-    "discriminator_auc": "AUC",
-    "random_swap_auc": "random-swap AUC",
-    **{name: name for name in ("accuracy", "f1", "matthews", "spearman", "exact_match")},
-    "macro_f1": "macro f1",
-    "ndcg_at_10": "nDCG@10",
-    "recall_at_10": "recall@10",
-    "mrr_at_10": "MRR@10",
-}
+from rtd_jax.report.logged import DIAGNOSTICS, figures_of, label
+from rtd_jax.report.terminal import decimals, messages, plain
 
 
 class TrainingProgress:
@@ -72,9 +57,9 @@ class TrainingProgress:
 
     def show(self, line: Mapping[str, Any]) -> None:
         figures = "  ".join(
-            f"{label} {decimals(line[name], 4)}"
-            for name, label in _SHOWN.items()
-            if line.get(name) is not None and (name == "loss" or not math.isnan(line[name]))
+            f"{plain(label(name.removesuffix('_loss')))} {decimals(value, 4)}"
+            for name, value in figures_of(line).items()
+            if name not in DIAGNOSTICS and (name == "loss" or not math.isnan(value))
         )
         if line["split"] == "heldout":
             where = "on training data" if line.get("on_training_data") else "held out"

@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-Point = tuple[int, float | None]  # a step and its figure, which is None if it was not finite
-
 
 class Token(NamedTuple):
     """A token as the discriminator saw it. Byte-level ones that share a character count as one."""
@@ -29,8 +27,14 @@ class RunView:
     analysis: Mapping[str, Any] = field(default_factory=dict)  # of a fine-tuned model's mistakes
     best_step: int | None = None  # which is the model, in a run that keeps its best
 
-    def curve(self, split: str, figure: str) -> list[Point]:
-        """The figure over time. A line that lacks it altogether leaves no gap."""
+    @property
+    def result(self) -> Mapping[str, Any]:
+        """The held-out line of the best step, or else the last."""
+        heldout = {line["step"]: line for line in self.lines if line.get("split") == "heldout"}
+        return heldout.get(self.best_step) or heldout.get(max(heldout, default=0), {})
+
+    def curve(self, split: str, figure: str) -> list[tuple[int, float | None]]:
+        """The figure by step, or None where it was not finite. A line that lacks it is left out."""
         return [
             (line["step"], finite(line[figure]))
             for line in self.lines
