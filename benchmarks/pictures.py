@@ -2,7 +2,7 @@
 
     python benchmarks/pictures.py runs/tiny
 
-The report is cut off below its curves, so no text from the run's corpus shows.
+The report is cut off below its first nine charts, so no text from the run's corpus shows.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from rtd_jax.runs.report import report
 SENTENCE = "The old city was built on the north side of the river."
 SEED = 1
 ZOOM, MARGIN = 2, 40
-BELOW_THE_CURVES = "<style>section:has(.charts) ~ section { display: none }</style>"
+CUT = "<style>figure:nth-child(n + 10), section:has(.charts) ~ section { display: none }</style>"
 TERMINAL = """<!DOCTYPE html><meta charset="utf-8">
 <body style="margin: 24px; color: {foreground}; background: {background}">
 <pre style="font: 14px/1.35 'DejaVu Sans Mono', Menlo, monospace">{code}</pre>"""
@@ -39,13 +39,13 @@ CHROMIUM_FLAGS = [
     "--disable-sync",
     "--hide-scrollbars",
     f"--force-device-scale-factor={ZOOM}",
-    "--window-size=1100,1800",
+    "--window-size=1100,1500",
 ]
 
 
 def report_page(workdir: Path, scratch: Path) -> str:
     report([workdir], scratch / "report.html")
-    return (scratch / "report.html").read_text(encoding="utf-8") + BELOW_THE_CURVES
+    return (scratch / "report.html").read_text(encoding="utf-8") + CUT
 
 
 def trace_page(workdir: Path) -> str:

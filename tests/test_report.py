@@ -36,8 +36,7 @@ from rtd_jax.training.loop import Loop
 
 STORED = sorted(path.parent for path in TESTS.glob("fixtures/**/metrics.jsonl"))
 MARKUP = (
-    "<script>alert(1)<\\script><img src=x onerror=\"a\" title='b'>&amp;"
-MARKUP += " $\\frac{$ {{ 1 }} भारत 中文"
+    r"""<script>alert(1)<\script><img src=x onerror="a" title='b'>&amp; $\frac{$ {{ 1 }} 中文"""
 )
 
 
@@ -182,6 +181,12 @@ def test_curves_lie_where_the_axes_say_and_break_at_a_null(workdir, page_of):
     assert page.curves("Discriminator loss", "heldout") == [[[(70, 0.33)]]]
     dots = page.chart("Discriminator loss").findall(".//use")
     assert len(dots) == 2  # at steps 40 and 70, which no line shows
+
+
+def test_all_charts_of_a_run_span_the_same_steps(workdir, page_of):
+    page = page_of(workdir([heldout(10, accuracy=0.5), train(50, loss=1.0)]))
+    for title in ("Accuracy", "Loss"):
+        assert page.groups(title, "xtick")[-1].findtext(".//text") == "50"
 
 
 def test_an_auc_near_chance_is_not_stretched_into_a_rise(workdir, page_of):

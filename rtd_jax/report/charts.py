@@ -62,9 +62,11 @@ class Chart(NamedTuple):
 def charts(runs: Sequence[RunView]) -> list[Chart]:
     names = {name: None for run in runs for line in run.lines for name in figures_of(line)}
     curves = {name: list(_curves(runs, name)) for name in sorted(names, key=importance)}
+    curves = {name: some for name, some in curves.items() if some and name != BASELINE}
+    ends = [max((line["step"] for line in run.lines), default=0) for run in runs]
     # The caller's own style is set aside meanwhile, and comes back.
     with matplotlib.style.context(_STYLE, after_reset=True):
-        return [_chart(name, some) for name, some in curves.items() if some and name != BASELINE]
+        return [_chart(name, some, ends) for name, some in curves.items()]
 
 
 def _curves(runs: Sequence[RunView], name: str) -> Iterator[Curve]:
@@ -79,14 +81,15 @@ def _curves(runs: Sequence[RunView], name: str) -> Iterator[Curve]:
                 yield Curve(index, kind, steps, values)
 
 
-def _chart(name: str, curves: Sequence[Curve]) -> Chart:
+def _chart(name: str, curves: Sequence[Curve], ends: Sequence[int]) -> Chart:
+    """`ends` has each run's last step. Runs that lack the figure do not widen its chart."""
     figure = Figure(figsize=(350 / 72, 185 / 72))  # a point for each pixel of a card on the page
     axes = figure.add_axes((0.14, 0.15, 0.81, 0.76), frameon=False)
     for run, kind, steps, values in curves:
         alone = np.convolve(~np.isnan(values), [1, 1, 1])[1:-1] == 1  # no line shows these
         dots = alone | (kind == "heldout" and len(steps) <= _MOST_DOTS)
         axes.plot(steps, values, markevery=dots, gid=f"{kind}-{run}", clip_on=False, **_LINES[kind])
-    axes.set_xlim(0, max(1, axes.dataLim.xmax))
+    axes.set_xlim(0, max(1, *(ends[curve.run] for curve in curves)))
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5], integer=True))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     _scale(axes, name)
