@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from http.server import ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
 
 from gcp_storage_emulator.handlers.buckets import create_bucket
 from gcp_storage_emulator.server import RequestHandler
@@ -68,6 +69,11 @@ class _Handler(RequestHandler):
         if self.command == "DELETE" and code < 300 and self.server.lost_deletes:
             self.server.lost_deletes, code = self.server.lost_deletes - 1, 503
         super().send_response(code, message)
+        name = unquote(urlsplit(self.path).path).partition("/o/")[2]
+        if self.command == "GET" and code < 300 and name:
+            # Cloud Storage sends this, and TensorStore needs it to replace an object.
+            stored = self.storage.get_file_obj("emulated", name)
+            self.send_header("x-goog-generation", stored["generation"])
 
     def log_message(self, *_: object) -> None:
         pass

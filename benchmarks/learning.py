@@ -5,7 +5,7 @@
 DATA holds `corpus/` (or give --corpus), `blimp` and the probe's files. A budget is turned into
 steps by timing the step on this machine, so compiling does not count. What a run learns depends on
 its steps and not on the hardware: with `--plan` on one machine and `train.steps` on a faster one,
-a search takes far less than its budgets. The objectives of `leads.py` can be named too.
+a search takes far less than its budgets.
 """
 
 import argparse
@@ -14,16 +14,13 @@ import tempfile
 from pathlib import Path
 
 from blimp import paradigms
-from leads import LEADS
 from probe import probe
 from race import recipe_of
 
 import rtd_jax
 from rtd_jax.cli import process
-from rtd_jax.config.parsing import to_config_dict, update
 from rtd_jax.config.settings import PretrainConfig, TokenizerConfig
 from rtd_jax.data.reading import describe_sources
-from rtd_jax.objectives.catalog import OBJECTIVES
 
 ROUND = 50  # steps
 
@@ -51,7 +48,7 @@ def train(recipe: PretrainConfig, minutes: float, **arguments) -> int:
     steps = steps_in(minutes, recipe) if minutes else recipe.train.steps
     changes = dict.fromkeys(["evaluation.every_steps", "checkpoint.every_steps"], 10**9)
     changes |= {"train.steps": steps or 1} | ({} if steps else {"optimizer.learning_rate": 1e-30})
-    rtd_jax.pretrain(to_config_dict(update(recipe, changes)), **arguments)
+    rtd_jax.pretrain(recipe, settings=changes, **arguments)
     return steps
 
 
@@ -63,38 +60,20 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--minutes", type=float, default=0, help="in place of train.steps")
     parser.add_argument("--plan", action="store_true", help="only print the steps in the budget")
-    parser.add_argument(
-        "--grow",
-        action="store_true",
-        help="spend the first third of the minutes on half the batch and half the length",
-    )
     parser.add_argument("--seeds", type=int, default=1, help="of the probe")
     parser.add_argument("--cache", type=Path, default=Path("runs/corpora"))
     parser.add_argument("--workdir", type=Path, help="keep the pre-trained model here")
     arguments = parser.parse_args()
     process.set_up()
     process.keep_step_memory()
-    OBJECTIVES.update(LEADS)
 
     recipe, minutes = recipe_of(arguments.config, arguments.set), arguments.minutes
     if arguments.plan:
         return print(steps_in(minutes, recipe))
     corpus = prepared(arguments.corpus or arguments.data / "corpus", recipe, arguments.cache)
     with tempfile.TemporaryDirectory() as scratch:
-        workdir, steps, start = arguments.workdir or Path(scratch, "pretrained"), [], None
-        if arguments.grow:
-            early = {
-                "train.batch_size": recipe.train.batch_size // 2,
-                "train.sequence_length": recipe.train.sequence_length // 2,
-                "optimizer.learning_rate": recipe.optimizer.learning_rate / 2,
-                "optimizer.schedule": "wsd",
-                "optimizer.decay_share": 0.01,
-            }
-            start = Path(scratch, "early")
-            steps.append(train(update(recipe, early), minutes / 3, data=corpus, workdir=start))
-            recipe = update(recipe, {"optimizer.warmup_steps": 20, "seed": recipe.seed + 100})
-            minutes *= 2 / 3
-        steps.append(train(recipe, minutes, data=corpus, workdir=workdir, init=start))
+        workdir = arguments.workdir or Path(scratch, "pretrained")
+        steps = train(recipe, minutes, data=corpus, workdir=workdir)
         result = {"config": arguments.config, "set": arguments.set, "steps": steps}
         result |= probe(workdir, arguments.data, recipe.seed, arguments.seeds)
         result["blimp"] = paradigms(workdir, arguments.data / "blimp")["all"].round(4).tolist()

@@ -46,7 +46,7 @@ def measure(name: str, settings: list[str]) -> dict:
         table = np.zeros((train.batch_size, train.sequence_length), np.int32)
         inputs = StepInput.of(Batch(table, table, table), table[:, 0], 0, trainer.schedule)
         step = trainer.layout.jit_step(trainer.function, trainer.shapes)
-        results[mode] = traffic(step.lower(trainer.shapes, inputs).compile().as_text())
+        results[mode] = traffic(step.lower(trainer.shapes, inputs, {}).compile().as_text())
     return {"parameters": sum(x.size for x in jax.tree.leaves(trainer.shapes.params))} | results
 
 

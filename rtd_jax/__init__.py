@@ -16,9 +16,9 @@ _HOMES = {
     "finetune": "runs.finetune",
     "load": "runs.model",
     "Model": "runs.model",
-    "Generator": "objectives.networks",
-    "Discriminator": "objectives.networks",
-    "RTD": "objectives.networks",
+    "Generator": "objectives.own_loop",
+    "Discriminator": "objectives.own_loop",
+    "RTD": "objectives.own_loop",
     "mask_tokens": "objectives.masking",
     "sample_replacements": "objectives.sampling",
     "label_replacements": "objectives.sampling",
@@ -31,9 +31,9 @@ if TYPE_CHECKING:  # what editors and type checkers see
     from rtd_jax.errors import UserError as UserError
     from rtd_jax.objectives.losses import rtd_loss as rtd_loss
     from rtd_jax.objectives.masking import mask_tokens as mask_tokens
-    from rtd_jax.objectives.networks import RTD as RTD
-    from rtd_jax.objectives.networks import Discriminator as Discriminator
-    from rtd_jax.objectives.networks import Generator as Generator
+    from rtd_jax.objectives.own_loop import RTD as RTD
+    from rtd_jax.objectives.own_loop import Discriminator as Discriminator
+    from rtd_jax.objectives.own_loop import Generator as Generator
     from rtd_jax.objectives.sampling import label_replacements as label_replacements
     from rtd_jax.objectives.sampling import sample_replacements as sample_replacements
     from rtd_jax.runs.finetune import finetune as finetune

@@ -60,7 +60,7 @@ def gradients(layout, function, state):
         return state._replace(params=gradients), sums
 
     inputs = jax.tree.map(lambda x: x[layout.own_rows(ROWS)], make_feed(uneven_batch(ROWS)))
-    state, sums = layout.compile_step(step, state)(layout.place(state), inputs)
+    state, sums = layout.compile_step(step, state)(layout.place(state), inputs, {})
     return layout.to_host((state.params, sums))
 
 

@@ -13,6 +13,7 @@ from rtd_jax.models.bert import Bert
 from rtd_jax.nn.layers import ComputeOptions
 from rtd_jax.objectives.catalog import fresh_networks, objective_class
 from rtd_jax.training.optimizer import Schedule
+from rtd_jax.training.parallel import DeviceLayout
 from rtd_jax.training.step import StepInput, TrainState, row_keys
 
 CLS, PAD, SEP, UNK, MASK = SPECIALS = (0, 1, 2, 3, 4)
@@ -68,6 +69,12 @@ def uneven_batch(rows, seed=0):
 def make_feed(batch, rows=None):
     rows = np.arange(len(batch.tokens), dtype=np.int32) if rows is None else rows
     return StepInput.of(batch, rows, 0, Schedule.of(OptimizerConfig(), 10))
+
+
+def gradients_of(step):
+    """`TrainStep.gradients` on one device, as a function of the state and the input."""
+    spread = DeviceLayout("jit")._spread_rows
+    return jax.jit(lambda state, inputs: step.gradients(state, inputs, spread))
 
 
 def bare_state(params):

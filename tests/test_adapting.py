@@ -1,6 +1,7 @@
 """`--config adapt` and `train.minutes`, as a user runs them."""
 
 import json
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -10,8 +11,10 @@ import torch
 import transformers
 from hub_models import RTD_HEAD, load_stock, reference, run_stock, save
 from runs import assert_identical, light_arguments, pretrain_arguments, saved_state
-from small_steps import recipe, small_spec
+from small_steps import assert_close, small_spec
 
+import rtd_jax
+from rtd_jax.config.request import pretraining_request
 from rtd_jax.runs import budget
 from rtd_jax.training.trainer import Trainer
 
@@ -86,17 +89,40 @@ def test_adapt_needs_nothing_but_a_budget_and_resumes_without_the_model(
     assert status == 2 and "'extend' in the workdir" in messages
 
 
-def test_no_steps_only_trim(rtd, roberta, tmp_path):
+@pytest.mark.parametrize(
+    "kind", ["RobertaForMaskedLM", "BertForSequenceClassification", "BertModel"]
+)
+def test_trimming_changes_only_the_vocabulary(kind, rtd, tmp_path):
+    model = save(reference(kind, num_hidden_layers=1), tmp_path / "model")
     (tmp_path / "text.txt").write_text("the meal.")
-    settings = ["train.steps=0", "tokenizer.transfer=trim"]
-    result = json.loads(rtd(*adapt(roberta, tmp_path / "text.txt", tmp_path / "run", *settings))[1])
-    assert result["vocab_size_before"] - result["vocab_size"] == 2  # "chef" and "cooked"
-    rtd("export", tmp_path / "run", "--out", tmp_path / "out")
+    arguments = adapt(model, tmp_path / "text.txt", tmp_path / "run", "train.steps=0")
+    for _ in range(2):
+        result = json.loads(rtd(*arguments, "--set=tokenizer.transfer=trim")[1])
+        assert result["vocab_size_before"] - result["vocab_size"] == 2  # "chef" and "cooked"
+    assert rtd("export", tmp_path / "run", "--out", tmp_path / "out")[0] == 0
+    assert rtd("report", tmp_path / "run", "--out", tmp_path / "page.html")[0] == 0
+    assert "Replaced Token Detection" not in (tmp_path / "out/README.md").read_text().split("##")[0]
     before, after = (
-        run_stock(transformers.AutoModel.from_pretrained(folder), folder, "the meal, öl.")[0]
-        for folder in (roberta, tmp_path / "out")
+        run_stock(getattr(transformers, kind).from_pretrained(x), x, "the meal, öl.")
+        for x in (model, tmp_path / "out")
     )
-    assert torch.equal(before, after)
+    for old, new in zip(before.values(), after.values(), strict=True):
+        if "MaskedLM" in kind:
+            names = (
+                transformers.AutoTokenizer.from_pretrained(x) for x in (model, tmp_path / "out")
+            )
+            was, now = (each.get_vocab() for each in names)
+            old = old[..., [was[token] for token in sorted(now, key=now.get)]]
+        torch.testing.assert_close(new, old)
+
+
+def test_new_words_keep_a_trained_correction_head(rtd, roberta, text_file, tmp_path):
+    first, trimmed, last = (tmp_path / name for name in ("first", "trimmed", "last"))
+    rtd(*adapt(roberta, text_file, first, "train.steps=2", "tokenizer.transfer=keep"))
+    rtd(*adapt(first, text_file, trimmed, "train.steps=0", "tokenizer.transfer=trim"))
+    rtd(*adapt(trimmed, text_file, last, "train.steps=1", "optimizer.learning_rate=1e-12"))
+    before, after = (saved_state(x)["params"]["discriminator"]["correction"] for x in (first, last))
+    assert_close(after["dense"], before["dense"], 1e-6)
 
 
 def test_a_users_tokenizer_replaces_the_models(rtd, roberta, light_run, text_file, tmp_path):
@@ -121,19 +147,21 @@ def test_mistakes_name_the_way_out(rtd, roberta, text_file, tmp_path):
         (adapt(roberta, text_file, run, "train.sequence_length=47"), "only 46 positions"),
         (pretrain_arguments(text_file, run, train_steps=0), "1 or more"),
         (pretrain_arguments(text_file, run, tokenizer_new_words=5), "it adds none"),
-        (
-            [*pretrain_arguments(text_file, run, train_sequence_length=64), f"--init={roberta}"],
-            "use --config adapt",
-        ),
+        (pretrain_arguments(text_file, run, objective_anchor_weight=1), "Give --init"),
     ]:
         status, _, messages = rtd(*arguments)
         assert status == 2 and remedy in messages
 
 
+def settled(name, settings, **sizes):
+    network = SimpleNamespace(spec=small_spec(max_positions=512, **sizes))
+    model = SimpleNamespace(network=network, run=None) if sizes else None
+    return budget.settled(pretraining_request(name, settings), model)
+
+
 def test_a_larger_budget_gets_a_larger_batch_and_a_larger_model_a_lower_rate():
     def chosen(minutes, **sizes):
-        spec = small_spec(max_positions=512, **sizes)
-        config = budget.settled(recipe({"train.minutes": minutes}, "adapt"), spec, None)
+        config = settled("adapt", {"train.minutes": minutes}, **sizes)
         assert config.train.batch_size % jax.device_count() == 0
         return config.train.batch_size, config.optimizer.learning_rate
 
@@ -142,10 +170,67 @@ def test_a_larger_budget_gets_a_larger_batch_and_a_larger_model_a_lower_rate():
     assert chosen(10, **tiny)[1] > 5 * chosen(10, width=768, feed_forward_width=3072, layers=12)[1]
 
 
-def test_too_little_text_is_warned_of_and_ends_an_open_run_early(caplog):
-    sizes = {"train.minutes": 10.0, "train.batch_size": 8, "train.sequence_length": 64}
-    config = budget.with_steps(recipe(sizes, "adapt"), 5000, passes_per_step=0.1)
-    assert config.train.steps == 400
-    budget.announce(config, 1, [40.0])
-    assert "end early" in caplog.text and "too little" in caplog.text
-    assert budget.with_steps(recipe(sizes), 5000, passes_per_step=0.1).train.steps == 5000
+@pytest.mark.parametrize("name", ["tiny", "hour", "small"])
+def test_a_released_model_gets_a_gentle_rate_unless_the_user_gives_one(name):
+    key, config = "optimizer.learning_rate", rtd_jax.get_config(name)
+    usual = config.optimizer.learning_rate
+    assert settled(name, {}).optimizer.learning_rate == usual
+    assert settled(name, {}, width=400).optimizer.learning_rate == 1e-4
+    assert settled(name, {key: usual}, width=400).optimizer.learning_rate == usual
+    config.optimizer.learning_rate = 0.01
+    assert settled(config, {}, width=400).optimizer.learning_rate == 0.01
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "expected"),
+    [
+        ("hour", {"train.steps": 5}, (5, None, 0)),
+        ("small", {"train.steps": 2000}, (2000, None, 200)),
+        ("small", {"train.steps": 2000, "optimizer.warmup_steps": 500}, (2000, None, 500)),
+        ("tiny", {"train.minutes": 9}, (None, 9, 100)),
+        ("tiny", {"train.minutes": 9, "train.steps": 5000}, (5000, 9, 100)),
+    ],
+)
+def test_the_users_length_replaces_the_recipes_and_shortens_its_warm_up(name, settings, expected):
+    config = settled(name, settings)
+    assert (config.train.steps, config.train.minutes, config.optimizer.warmup_steps) == expected
+
+
+@pytest.mark.parametrize(("most", "steps"), [(None, 12), (7, 7)])
+def test_a_budget_ends_after_ten_passes_or_the_users_steps(most, steps, rtd, tmp_path, clock):
+    (text := tmp_path / "text.txt").write_text("a b c " * 100)  # ten rows, and a batch has eight
+    settings = {"train_minutes": 60} | ({"train_steps": most} if most else {})
+    clock.each = 100
+    _, output, _ = rtd(*light_arguments(text, tmp_path / "run", **settings), "--json")
+    assert json.loads(output)["step"] == steps
+
+
+def test_the_batch_follows_the_cores_that_the_process_may_use(monkeypatch):
+    sizes = {"width": 128, "feed_forward_width": 512, "layers": 2}
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0}, raising=False)
+    alone = settled("adapt", {}, **sizes).train.batch_size
+    monkeypatch.setattr(os, "cpu_count", lambda: 1024)
+    assert settled("adapt", {}, **sizes).train.batch_size == alone
+
+
+def test_an_anchor_keeps_a_model_near_its_start_and_is_no_part_of_a_checkpoint(
+    rtd, roberta, text_file, tmp_path
+):
+    def run(name, weight):
+        settings = ["train.steps=30", "train.batch_size=8", "checkpoint.every_steps=20"]
+        settings += ["tokenizer.transfer=keep", f"objective.anchor_weight={weight}"]
+        status, output, messages = rtd(*adapt(roberta, text_file, tmp_path / name, *settings))
+        assert status == 0 and ("anchor" in messages or "complete" in messages), messages
+        return json.loads(output)
+
+    loose, held = run("loose", 1e-6), run("held", 100)
+    assert 0 < held["anchor_loss"] < loose["anchor_loss"] / 4
+    assert "Anchor loss" in (tmp_path / "held/report.html").read_text()
+    unbroken = saved_state(tmp_path / "held")
+    assert "references" not in unbroken["params"]
+
+    shutil.rmtree(roberta)
+    shutil.rmtree(tmp_path / "held/checkpoints/30")
+    assert run("held", 100) == held
+    assert_identical(saved_state(tmp_path / "held"), unbroken)
+    assert "anchor_loss" in rtd_jax.load(tmp_path / "held").trace("the chef cooked the meal.")

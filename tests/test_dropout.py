@@ -5,7 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
-from small_steps import MODERN, bare_state, large_params, make_batch, make_feed, make_objective
+from small_steps import (
+    MODERN,
+    bare_state,
+    gradients_of,
+    large_params,
+    make_batch,
+    make_feed,
+    make_objective,
+)
 
 from rtd_jax.config.settings import OptimizerConfig
 from rtd_jax.nn.randomness import Dropout
@@ -72,8 +80,10 @@ def test_every_place_in_a_step_has_a_source_of_its_own(changes, monkeypatch):
 
     monkeypatch.setattr(Dropout, "__call__", recording)
     # Blocks are traced once for each spec, so this one must be like no other test's.
-    objective = make_objective({"model.layers": 2, "model.dropout": 0.123} | changes)
-    gradients = jax.jit(TrainStep(objective, OptimizerConfig(), microbatches=2).gradients)
+    objective = make_objective(
+        {"model.layers": 2, "model.dropout": 0.123, "model.attention_dropout": None} | changes
+    )
+    gradients = gradients_of(TrainStep(objective, OptimizerConfig(), microbatches=2))
     state, feed = bare_state(large_params(objective)), make_feed(make_batch([[9], [9]]))
     for step in range(2):
         jax.block_until_ready(gradients(state._replace(step=np.int32(step)), feed))

@@ -14,8 +14,6 @@ from small_steps import (
 )
 
 from rtd_jax.models.conversion import hub_config, hub_tensors
-from rtd_jax.models.stored import TrainedNetwork
-from rtd_jax.objectives import pair
 
 
 @pytest.mark.parametrize(("embedding_width", "optimisation"), [(24, 0), (32, 3)])
@@ -29,13 +27,11 @@ def test_both_losses_and_every_gradient_match(embedding_width, optimisation):
     )
 
     def tensors(tree, name):
-        spec = getattr(objective.model.spec, name)
-        cut = getattr(pair, f"{name}_params")
-        return hub_tensors(TrainedNetwork(spec, cut(objective.model.spec, tree)))
+        return hub_tensors(objective.trained_networks(tree)[name == "generator"])
 
     models = {}
     for name, kind in [("generator", "MaskedLM"), ("discriminator", "PreTraining")]:
-        settings = hub_config(getattr(objective.model.spec, name), VOCABULARY)
+        settings = hub_config(objective.networks.specs[name], VOCABULARY)
         model = getattr(transformers, f"ElectraFor{kind}")(transformers.ElectraConfig(**settings))
         weights = {key: torch.tensor(value) for key, value in tensors(params, name).items()}
         model.load_state_dict(weights, strict=False)
@@ -53,9 +49,7 @@ def test_both_losses_and_every_gradient_match(embedding_width, optimisation):
 
     originals = np.where(steps.masked.selected, batch.tokens, -100)
     generator_loss = run(generator, steps.masked.tokens, originals)
-    discriminator_loss = run(
-        discriminator, steps.detection.corrupted, steps.detection.corrupted != batch.tokens
-    )
+    discriminator_loss = run(discriminator, steps.shown, steps.shown != batch.tokens)
     total = generator_loss + 50 * discriminator_loss
     total.backward()
 

@@ -3,7 +3,6 @@
 import json
 import random
 
-import jax
 import numpy as np
 import pytest
 import torch
@@ -11,7 +10,7 @@ from hub_models import reference, save
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import losses, modules
 from sklearn.metrics import ndcg_score
-from small_steps import assert_close, bare_state, make_feed
+from small_steps import assert_close, bare_state, gradients_of, make_feed
 from task_files import cases_of, read, write
 
 import rtd_jax
@@ -155,8 +154,8 @@ def test_the_loss_and_its_gradient_are_sentence_transformers_however_the_batch_i
     objective = data.task.objective(Network(stored.network.spec.with_dropout(0, 0)), batches)
     state = bare_state(objective.starting_weights(stored.network))
     feed = make_feed(batches.batch(0, 0, 2 * batches.rows))
-    (whole, sums), (split, _) = (
-        jax.jit(TrainStep(objective, OptimizerConfig(), n).gradients)(state, feed) for n in (1, 2)
+    (whole, (sums, *_)), (split, _) = (
+        gradients_of(TrainStep(objective, OptimizerConfig(), n))(state, feed) for n in (1, 2)
     )
 
     theirs = sentence_encoder(bert, tmp_path / "theirs").eval()

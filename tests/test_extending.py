@@ -1,4 +1,4 @@
-"""A new family, objective and task, each made of one class and one line in a table."""
+"""A new family, term, objective and task, each made of one class and one line in a table."""
 
 import json
 import math
@@ -16,13 +16,13 @@ import rtd_jax
 from rtd_jax.data.pieces import IGNORED
 from rtd_jax.models.bert import Bert
 from rtd_jax.models.catalog import FAMILIES
+from rtd_jax.objectives import terms
 from rtd_jax.objectives.catalog import OBJECTIVES
-from rtd_jax.objectives.losses import cross_entropy, masked_sum
+from rtd_jax.objectives.losses import masked_sum
 from rtd_jax.objectives.mlm import MaskedLanguageModelling
-from rtd_jax.objectives.objective import Intermediates
+from rtd_jax.objectives.objective import Term
 from rtd_jax.tasks.catalog import TASKS
 from rtd_jax.tasks.classification import Classification
-from rtd_jax.training.objective import LossOutput
 
 pytestmark = pytest.mark.slow
 
@@ -38,19 +38,25 @@ class Ernie(Bert):
         return self
 
 
+class Shrinking(Term):
+    """Draws the hidden states towards zero."""
+
+    name, weight = "shrinking", 0.5
+
+    def count(self, batch, masked):
+        return (batch.segments > 0).sum(dtype=float)
+
+    def __call__(self, params, seen):
+        return {"shrinking_loss": masked_sum((seen.hidden**2).mean(-1), seen.batch.segments > 0)}
+
+
 class Copying(MaskedLanguageModelling):
-    """It reads the clean text, and must give back every token."""
+    """It reads the clean text, and must give back the selected tokens."""
 
     method = "Pre-trained by copying"
 
-    def __call__(self, params, batch, keys, counts, step):
-        logits, real = self.model.apply({"params": params}, batch.tokens), batch.segments > 0
-        total = masked_sum(cross_entropy(logits, batch.tokens), real)
-        sums = {"loss": total, "tokens": real.sum()}
-        return LossOutput(total / counts["token_count"], sums, Intermediates(None, None, None))
-
-    def summarize(self, sums):
-        return {"loss": sums["loss"] / sums["tokens"]}
+    def mask(self, batch, key):
+        return super().mask(batch, key)._replace(tokens=batch.tokens)
 
 
 class Clustering(Classification):
@@ -82,11 +88,17 @@ class Clustering(Classification):
 def test_they_train_load_predict_and_export(rtd, text_file, tmp_path, monkeypatch):
     monkeypatch.setitem(FAMILIES, "ernie", Ernie)
     monkeypatch.setitem(OBJECTIVES, "copying", Copying)
+    monkeypatch.setattr(terms, "OPTIONAL_TERMS", [Shrinking])
     monkeypatch.setitem(TASKS, "clustering", Clustering)
 
     run, settings = tmp_path / "run", {"model_architecture": "ernie", "objective_name": "copying"}
+    settings["objective_selection_rate"] = 1
     _, output, _ = rtd(*pretrain_arguments(text_file, run, model_dropout=0, **settings), "--json")
-    assert json.loads(output)["loss"] < 0.9 * math.log(512)
+    figures = json.loads(output)
+    assert figures["generator_loss"] < 0.9 * math.log(512) and figures["shrinking_loss"] < 1
+    assert figures["loss"] == pytest.approx(
+        figures["generator_loss"] + figures["shrinking_loss"] / 2
+    )
     assert rtd_jax.load(run).export(tmp_path / "first")["class"] == "ErnieForMaskedLM"
     assert "Pre-trained by copying" in (tmp_path / "first/README.md").read_text()
 

@@ -21,8 +21,7 @@ from small_steps import (
 
 from rtd_jax.errors import UserError
 from rtd_jax.objectives.catalog import fresh_networks
-from rtd_jax.objectives.networks import Discriminator
-from rtd_jax.objectives.pair import discriminator_params
+from rtd_jax.objectives.pair import Discriminator
 from rtd_jax.runs.pretrain import make_trainer
 from rtd_jax.training.optimizer import direction
 from rtd_jax.training.step import row_keys
@@ -43,7 +42,8 @@ def test_masked_language_modelling_trains_one_network_on_the_selected_tokens():
     params = large_params(objective)
     assert set(params) == {"embeddings", "generator"}
     assert params["generator"]["encoder"]["block_0"]["down"]["bias"].shape == (32,)  # model.width
-    loss, _, (masked, guesses, _, detection) = forward(objective, params, batch)
+    loss, _, seen = forward(objective, params, batch)
+    masked, guesses, detection = seen.masked, seen.generator.guesses, seen.detection
     originals = np.take_along_axis(batch.tokens, masked.positions, 1)
     chosen = np.take_along_axis(log_probabilities(guesses), originals[..., None], -1)
     assert detection is None and loss == pytest.approx(-chosen[masked.used].mean(), rel=1e-5)
@@ -67,13 +67,15 @@ def test_under_gdes_the_residuals_start_at_zero_and_the_cut_out_model_is_the_tra
     fresh = jax.jit(lambda key: objective.init(key)["embeddings"])(jax.random.key(0))
     assert not any(fresh[name].any() for name in ("tokens", "positions", "types"))
 
-    params, pair = large_params(objective), objective.model.spec
-    detection = forward(objective, params, batch).intermediates.detection
-    alone = {"params": discriminator_params(pair, params)}
-    logits = jax.jit(Discriminator(pair.discriminator).apply)(
-        alone, detection.corrupted, *batch[1:3]
+    params = large_params(objective)
+    seen, (alone, _) = (
+        forward(objective, params, batch).intermediates,
+        objective.trained_networks(params),
     )
-    assert_close(logits, detection.logits, 1e-5)
+    logits = jax.jit(Discriminator(alone.spec).apply)(
+        {"params": alone.params}, seen.shown, *batch[1:3]
+    )
+    assert_close(logits, seen.detection.logits, 1e-5)
 
 
 @pytest.mark.parametrize(("changes", "alone"), [({}, False), (GDES, True)])
@@ -122,7 +124,9 @@ def test_a_uniform_generator_has_no_weights_and_samples_every_token_alike():
     objective = make_objective({"generator.kind": "uniform", "objective.selection_rate": 0.5})
     params = large_params(objective)
     assert "generator" not in params
-    masked, _, outputs, _ = forward(objective, params, make_batch([[62]] * 200, 64)).intermediates
+    _, _, masked, (_, _, outputs), *_ = forward(
+        objective, params, make_batch([[62]] * 200, 64)
+    ).intermediates
     counts = np.bincount(outputs.samples[masked.used])
     assert not outputs.right.any()
     assert len(counts) == VOCABULARY.size and stats.chisquare(counts).pvalue > 1e-3
@@ -138,7 +142,9 @@ def test_a_frozen_generator_stays_bit_identical_and_has_no_optimizer_state_or_dr
     assert (before["embeddings"]["tokens"] != after.params["embeddings"]["tokens"]).any()
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(after.optimizer)]
     assert paths and not any("generator" in path for path in paths)
-    assert trainer.objective._keys(row_keys(jax.random.key(0), np.arange(2)), 0).generator is None
+    training, evaluating = (forward(objective, before, batch, step).sums for step in (0, None))
+    assert training["generator_loss"] == evaluating["generator_loss"]
+    assert training["discriminator_loss"] != evaluating["discriminator_loss"]
 
 
 def test_the_temperature_falls_exponentially_and_samples_follow_it():
@@ -150,7 +156,7 @@ def test_the_temperature_falls_exponentially_and_samples_follow_it():
     params["generator"]["head"]["bias"][[7, 8]] = [0, 2]
     batch = make_batch([[62]] * 100, 64)
     for step, temperature in [(0, 3), (100, 1 + 2 / np.e), (None, 1)]:
-        masked, _, outputs, _ = forward(objective, params, batch, step).intermediates
+        _, _, masked, (_, _, outputs), *_ = forward(objective, params, batch, step).intermediates
         eights = outputs.samples[masked.used] == 8
         test = stats.binomtest(eights.sum(), len(eights), special.expit(2 / temperature))
         assert test.pvalue > 1e-3
@@ -173,18 +179,19 @@ def test_electrics_logit_is_the_energy_plus_log_q_plus_the_odds_of_noise():
     params, real = large_params(objective), batch.segments > 0
     params["generator"]["head"]["bias"][77] = 6  # so that some samples equal their original
     batch.tokens[:4][batch.tokens[:4] > 4] = 77
-    (loss, _, (masked, _, _, seen)), gradients = differentiate(objective, params, batch, False)
-    assert (seen.replaced == masked.selected).all()
-    assert (seen.corrupted == batch.tokens)[masked.selected].any()
+    (loss, _, seen), gradients = differentiate(objective, params, batch, False)
+    masked = seen.masked
+    assert (seen.detection.replaced == masked.selected).all()
+    assert (seen.shown == batch.tokens)[masked.selected].any()
 
     def parts(params):
         model = objective.model.bind({"params": params})
         logs = jax.nn.log_softmax(model.generator(*batch[:3]))
         cloze = -jax.numpy.take_along_axis(logs, batch.tokens[..., None], -1)[real].mean()
-        return cloze, (cloze, logs, model.discriminator(seen.corrupted, *batch[1:3]))
+        return cloze, (cloze, logs, model.discriminator(seen.shown, *batch[1:3]))
 
     by_cloze, (cloze, logs, energies) = jax.jit(jax.grad(parts, has_aux=True))(params)
-    log_q = np.take_along_axis(logs, seen.corrupted[..., None], -1)[..., 0]
+    log_q = np.take_along_axis(logs, seen.shown[..., None], -1)[..., 0]
     logits = np.float64(energies + log_q + special.logit(0.15))
     detection = -special.log_expit(np.where(masked.selected, logits, -logits))[real].mean()
     assert loss == pytest.approx(float(cloze) + 50 * detection, rel=1e-5)

@@ -15,7 +15,6 @@ from rtd_jax.config.parsing import flatten, update
 from rtd_jax.config.settings import PretrainConfig
 from rtd_jax.errors import UserError
 from rtd_jax.inference.loading import load_model
-from rtd_jax.objectives.networks import RTD
 from rtd_jax.objectives.rtd import ReplacedTokenDetection
 
 pytestmark = pytest.mark.slow
@@ -42,7 +41,7 @@ def start(config, model, generator=None):
     loaded = dict(flatten(params))
     assert {key: wanted[key].shape for key in loaded} == jax.tree.map(np.shape, loaded)
     fresh = {".".join(key.split(".")[:2]) for key in wanted.keys() - loaded.keys()}
-    return objective.pair, params, fresh
+    return objective.model, params, fresh
 
 
 def assert_logits(ours, model):
@@ -56,10 +55,10 @@ def test_a_released_pair_keeps_both_networks_and_shares_its_embeddings(stored):
     generator.electra.embeddings.load_state_dict(discriminator.electra.embeddings.state_dict())
     pair, params, fresh = start(recipe(), stored(discriminator), stored(generator))
 
-    assert pair.embeddings == "shared"
+    assert pair.networks.embeddings == "shared"
     assert not fresh
-    assert {pair.generator.dropout, pair.discriminator.attention_dropout} == {0.25}
-    guesses, logits = jax.jit(RTD(pair).apply)({"params": params}, ROW)
+    assert {(x.dropout, x.attention_dropout) for x in pair.networks.specs.values()} == {(0.25, 0)}
+    guesses, logits = jax.jit(pair.apply)({"params": params}, ROW)
     assert_logits(guesses, generator)
     assert_logits(logits, discriminator)
 
@@ -68,9 +67,9 @@ def test_a_generator_with_other_embeddings_keeps_them(stored):
     discriminator, generator = reference("ElectraForPreTraining"), reference("BertForMaskedLM", 1)
     pair, params, fresh = start(recipe(), stored(discriminator), stored(generator))
 
-    assert pair.embeddings == "separate"
+    assert pair.networks.embeddings == "separate"
     assert not fresh
-    guesses, logits = jax.jit(RTD(pair).apply)({"params": params}, ROW)
+    guesses, logits = jax.jit(pair.apply)({"params": params}, ROW)
     assert_logits(guesses, generator)
     assert_logits(logits, discriminator)
 
@@ -78,7 +77,7 @@ def test_a_generator_with_other_embeddings_keeps_them(stored):
 def test_a_workdir_continues_with_all_that_it_trained(smoke_run):
     run = load_model(smoke_run)
     pair, params, _ = start(recipe(), run)
-    assert pair.generator == replace(run.generator.spec, dropout=0.25, attention_dropout=0.25)
+    assert pair.networks.specs["generator"] == replace(run.generator.spec, dropout=0.25)
     assert_same(params, run.run.params)
 
 
@@ -94,8 +93,11 @@ def test_a_missing_generator_starts_fresh_in_the_recipes_proportion(
     class_name, layers_and_width, also_fresh, stored
 ):
     pair, _, fresh = start(recipe(), stored(reference(class_name, num_hidden_layers=4)))
-    assert (pair.generator.layers, pair.generator.width) == layers_and_width
-    assert pair.embeddings == "shared"
+    assert (
+        pair.networks.specs["generator"].layers,
+        pair.networks.specs["generator"].width,
+    ) == layers_and_width
+    assert pair.networks.embeddings == "shared"
     assert fresh == {"generator.encoder", "generator.head"} | also_fresh
 
 
@@ -112,18 +114,16 @@ def test_a_masked_language_model_lends_its_lower_layers_to_the_generator(family,
         return rtd.generator(ROW), rtd.discriminator.correct(hidden).logits()[..., : len(TOKENS)]
 
     assert fresh == {"discriminator.head"}
-    assert pair.embeddings == "shared"
+    assert pair.networks.embeddings == "shared"
     assert "lowest 2 of 4 layers" in caplog.text
-    guesses, corrections = jax.jit(functools.partial(RTD(pair).apply, method=guess))(
-        {"params": params}
-    )
+    guesses, corrections = jax.jit(functools.partial(pair.apply, method=guess))({"params": params})
     assert_logits(guesses, cut)
     assert_logits(corrections, model)
 
 
 def test_rows_beyond_the_tokenizer_cannot_be_sampled(stored):
     pair, params, _ = start(recipe(), stored(reference("BertForMaskedLM", vocab_size=300)))
-    generator = RTD(pair).bind({"params": params}).generator
+    generator = pair.bind({"params": params}).generator
     logits = generator.guess(np.ones((1, 1, 32), np.float32)).logits()
     assert np.flatnonzero(np.isfinite(logits)).tolist() == list(range(len(TOKENS)))
 

@@ -19,6 +19,7 @@ from test_checkpoints import saved, state
 from word_corpus import make_corpus
 
 import rtd_jax
+from rtd_jax.checkpoints import saving
 from rtd_jax.checkpoints.saving import Checkpoints
 from rtd_jax.data.corpus import Corpus
 from rtd_jax.data.order import TrainingBatches
@@ -26,8 +27,9 @@ from rtd_jax.data.packing import Rows
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import UserError
 from rtd_jax.inference.export import export
-from rtd_jax.inference.loading import load_model, stored_objective
+from rtd_jax.inference.loading import load_model
 from rtd_jax.models.network import Network
+from rtd_jax.objectives.catalog import stored_objective
 from rtd_jax.objectives.health import WORSE_THAN_CHANCE, diagnose
 from rtd_jax.report.terminal import decimals
 from rtd_jax.runs.run import protect_inputs
@@ -50,9 +52,15 @@ def test_a_checkpoint_that_was_written_without_its_top_index_opens(tmp_path):
     assert_identical(Checkpoints(Folder(folder)).read(4), expected)
 
 
-def test_a_checkpoint_that_does_not_open_does_not_count(tmp_path, monkeypatch):
+def test_a_checkpoint_whose_index_was_not_written_does_not_count(tmp_path, monkeypatch):
     checkpoints = saved(Folder(tmp_path), [1])
-    monkeypatch.setattr("rtd_jax.checkpoints.saving._restore", lambda path: 1 / 0)
+
+    def start_writing(folder, arrays):
+        finish = write(folder, arrays)
+        return lambda: (finish(), folder.remove("manifest.ocdbt"))
+
+    write = saving.start_writing
+    monkeypatch.setattr(saving, "start_writing", start_writing)
     with pytest.raises(UserError, match="Could not save step 2"):
         saved(Folder(tmp_path), [2], keep=1)
     assert checkpoints.steps() == [1]
@@ -258,7 +266,7 @@ def test_a_hub_model_is_refused_before_its_weights_and_named_in_its_descendants_
 ):
     folder, asked = save(reference("BertModel"), tmp_path / "model"), []
 
-    def download(name, allow_patterns):
+    def download(name, revision, allow_patterns):
         asked.extend(allow_patterns)
         return folder
 

@@ -70,16 +70,14 @@ def test_the_loss_is_what_numpy_makes_of_the_steps(name, changes):
 
     @jax.jit
     def every_position():
-        hidden = model.discriminator.encode(steps.detection.corrupted, *batch[1:3])
+        hidden = model.discriminator.encode(steps.shown, *batch[1:3])
         corrections = name == "smoke" and model.discriminator.correct(hidden).logits()
         guesses = model.generator(steps.masked.tokens, *batch[1:3])
         return guesses, model.discriminator.detect(hidden), corrections
 
     guesses, logits, corrections = every_position()
     chance = special.expit(np.float64(logits))
-    detection = -np.log(np.where(steps.detection.corrupted != batch.tokens, chance, 1 - chance))[
-        real
-    ].sum()
+    detection = -np.log(np.where(steps.shown != batch.tokens, chance, 1 - chance))[real].sum()
     if name == "handbook":
         assert selected.sum(1).max() > 3  # more than one chunk of slots is in use
         expected = (surprise(guesses) + 50 * detection) / 16
@@ -87,7 +85,7 @@ def test_the_loss_is_what_numpy_makes_of_the_steps(name, changes):
         expected = (surprise(guesses) + 0.5 * surprise(corrections)) / selected.sum()
         expected += 50 * detection / real.sum()
     assert loss == pytest.approx(expected, rel=1e-5)
-    assert (steps.detection.corrupted == batch.tokens)[~selected].all()
+    assert (steps.shown == batch.tokens)[~selected].all()
 
 
 @pytest.mark.parametrize(("name", "changes"), [("smoke", MODERN), ("handbook", HANDBOOK)])
@@ -96,7 +94,7 @@ def test_rows_with_nothing_to_mask_add_nothing_to_the_generator(name, changes):
     params, batch = large_params(objective), make_batch([[46], [0], []], length=48)
     outcome, gradients = differentiate(objective, params, batch)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((outcome.loss, gradients)))
-    used, losses = outcome.intermediates.masked.used, outcome.intermediates.outputs.losses
+    used, losses = outcome.intermediates.masked.used, outcome.intermediates.generator.outputs.losses
     assert used[0].any() and not used[1:].any()
     assert outcome.sums["generator_loss"] == pytest.approx(losses[0][used[0]].sum())
 
@@ -121,8 +119,8 @@ def test_sampling_a_special_token_changes_neither_attention_nor_weights(token):
     params = always_sampling(objective, token)
     outcome = forward(objective, params, batch)
     steps, real = outcome.intermediates, batch.segments > 0
-    assert (steps.detection.corrupted[steps.masked.selected] == token).all()
-    assert outcome.sums["token_count"] == real.sum()
+    assert (steps.shown[steps.masked.selected] == token).all()
+    assert outcome.sums["discriminator_count"] == real.sum()
     assert outcome.sums["discriminator_loss"] == pytest.approx(steps.detection.losses[real].sum())
 
     # The same network, where an ordinary token has that token's embedding and takes its place.
@@ -140,7 +138,7 @@ def test_rows_added_for_alignment_are_never_sampled():
     params = always_sampling(objective, slice(VOCABULARY.size, None))
     assert len(params["embeddings"]["tokens"]) == 256
     outcome = forward(objective, params, uneven_batch(8))
-    assert outcome.intermediates.outputs.samples.max() < VOCABULARY.size
+    assert outcome.intermediates.generator.outputs.samples.max() < VOCABULARY.size
 
 
 def test_the_handbook_samples_with_dropout_off():
@@ -148,8 +146,10 @@ def test_the_handbook_samples_with_dropout_off():
     training, evaluating = (
         forward(objective, large_params(objective), batch, step).intermediates for step in (0, None)
     )
-    assert (training.detection.corrupted == evaluating.detection.corrupted).all()
-    assert not np.allclose(training.outputs.losses, evaluating.outputs.losses, atol=1e-2)
+    assert (training.shown == evaluating.shown).all()
+    assert not np.allclose(
+        training.generator.outputs.losses, evaluating.generator.outputs.losses, atol=1e-2
+    )
 
 
 @pytest.mark.parametrize("changes", [{}, MODERN])
@@ -172,7 +172,7 @@ def test_bfloat16_computes_nearly_the_same_over_float32_weights_and_losses(chang
         outcome, gradients = differentiate(
             objective, always_sampling(objective, 9), uneven_batch(8)
         )
-        assert outcome.intermediates.guesses.states.dtype == (
+        assert outcome.intermediates.generator.guesses.states.dtype == (
             "float32" if platform == "cpu" else dtype
         )
         floats = jax.tree.leaves(

@@ -129,7 +129,7 @@ def lowered(config, mode, platform):
     eight = AbstractMesh((8,), (AXIS,), axis_types=(AxisType.Auto,))
     mesh = None if kernel == "cudnn" else eight
     jitted = DeviceLayout(mode, mesh, hardware.dtype).jit_step(step, state)
-    traced = jitted.trace(state, make_feed(Batch(table, table, table)))
+    traced = jitted.trace(state, make_feed(Batch(table, table, table)), {})
     return traced.lower(lowering_platforms=(platform,))
 
 
@@ -147,7 +147,7 @@ def test_a_recipe_lowers_with_its_fused_kernel_and_reuses_the_state(
     version = "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version"
     monkeypatch.setattr(version, lambda: 91_200)  # all that JAX asks of the library itself
     step = lowered(recipe({"model.layers": 2, "generator.layers": 1}, name), mode, platform)
-    (state, inputs), _ = step.args_info
+    (state, inputs, _), _ = step.args_info
     assert all(each.donated for each in jax.tree.leaves(state))
     assert not any(each.donated for each in jax.tree.leaves(inputs))
     assert kernel in step.as_text()  # only the text names a kernel

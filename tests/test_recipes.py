@@ -8,14 +8,12 @@ from small_steps import VOCABULARY, make_objective, recipe
 
 import rtd_jax
 from rtd_jax import UserError
-from rtd_jax.config.combinations import as_settled
 from rtd_jax.config.parsing import parse_assignments
 from rtd_jax.config.recipes import recipe_names, with_profile
 from rtd_jax.config.settings import HardwareConfig, PretrainConfig
 from rtd_jax.data.batch import Vocabulary
 from rtd_jax.models.conversion import hub_config
 from rtd_jax.objectives.catalog import fresh_networks
-from rtd_jax.objectives.pair import discriminator_params
 from rtd_jax.training import devices
 
 
@@ -50,10 +48,8 @@ def test_the_papers_recipes_have_the_papers_numbers(name, shape, generator, run)
 
 
 @pytest.mark.parametrize("name", ["deberta_xsmall", "deberta_base", "deberta_large"])
-def test_debertas_recipes_mask_every_selected_token_but_a_stored_run_goes_on_as_it_began(name):
-    old = {"objective.mask_share": 0.85, "model.attention_dropout": None}
+def test_debertas_recipes_mask_every_selected_token(name):
     assert recipe(name=name).objective.mask_share == 1
-    assert as_settled(recipe(name=name), recipe(old, name)) == recipe(old, name)
 
 
 @pytest.mark.parametrize(("mode", "rows"), [("pmap", 31), ("fsdp", 33)])
@@ -73,9 +69,7 @@ def test_small_has_as_many_parameters_as_transformers_electra():
     import transformers
 
     objective = make_objective(name="small", vocabulary=Vocabulary(30_592, 0, 1, 2, 3, ()))
-    shapes = discriminator_params(
-        objective.model.spec, jax.eval_shape(objective.init, jax.random.key(0))
-    )
+    shapes = objective.trained_networks(jax.eval_shape(objective.init, jax.random.key(0)))[0].params
     with torch.device("meta"):
         theirs = transformers.ElectraForPreTraining(transformers.ElectraConfig(vocab_size=30_592))
     assert sum(leaf.size for leaf in jax.tree.leaves(shapes)) == theirs.num_parameters()

@@ -8,6 +8,7 @@ from small_steps import (
     MODERN,
     assert_close,
     bare_state,
+    gradients_of,
     large_params,
     make_feed,
     make_objective,
@@ -28,7 +29,7 @@ pytestmark = pytest.mark.slow
 def gradients(changes, microbatches=1):
     objective = make_objective(changes)
     step = TrainStep(objective, OptimizerConfig(), microbatches)
-    return jax.jit(step.gradients)(bare_state(large_params(objective)), make_feed(uneven_batch(32)))
+    return gradients_of(step)(bare_state(large_params(objective)), make_feed(uneven_batch(32)))
 
 
 def make_trainer(changes=None, name="adamw", **options):

@@ -8,7 +8,7 @@ import pytest
 from runs import TESTS, metrics, saved_steps
 
 import rtd_jax
-from rtd_jax.checkpoints.workdir import FORMAT
+from rtd_jax.checkpoints.upgrades import FORMAT
 
 pytestmark = pytest.mark.slow
 

@@ -1,6 +1,6 @@
 """What using a model takes, besides its network and its tokenizer."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from rtd_jax.config.settings import Sharing
@@ -84,10 +84,21 @@ class Metadata:
     init_generator: str | None = None
     base_model: str | None = None
 
+    @property
+    def detector(self) -> str:
+        """The objective that a detection head was trained by."""
+        return "electric" if self.electric_rate else "rtd"
+
     def exported(self) -> dict[str, Any]:
         names: tuple[str, ...] = ("sequence_length", "electric_rate", "task", "trained_positions")
         names += ("hub_name", "hub_commit")
         return {name: x for name, x in asdict(self).items() if name in names and x is not None}
+
+    def after_pretraining(self, length: int) -> "Metadata":
+        """Without what the model's head, or its pooling, meant before."""
+        reached = self.positions_after(length)
+        undone: dict[str, Any] = dict.fromkeys(["electric_rate", "task", "pooling"])
+        return replace(self, sequence_length=length, trained_positions=reached, **undone)
 
     def positions_after(self, length: int) -> int | None:
         """`trained_positions`, once the model has been trained further on rows this long."""

@@ -20,6 +20,7 @@ from flax.traverse_util import unflatten_dict
 
 from rtd_jax.checkpoints.arrays import Arrays, by_name, read_arrays, start_writing
 from rtd_jax.config.settings import CheckpointConfig
+from rtd_jax.data.batch import Params
 from rtd_jax.errors import Unreachable, UserError, may_pass
 from rtd_jax.storage.folder import Folder, sha256
 
@@ -226,6 +227,22 @@ class Checkpoints:
             name += "+"
         (self.folder / str(step)).move_to(self.folder / name)
         return self.folder / name
+
+
+def store(folder: Folder, params: Params) -> None:
+    """Writes weights that never change, as a checkpoint of step 0. Every host calls it."""
+    checkpoints = Checkpoints(folder)
+    checkpoints.save(0, {"params": params})
+    checkpoints.wait()
+
+
+def read_references(workdir: Folder) -> Params:
+    """The frozen weights that a run's loss reads, if it has any."""
+    checkpoints = Checkpoints(workdir / "references")
+    if not checkpoints.steps():
+        return {}
+    checkpoints.require_sound(0)
+    return checkpoints.read(0, "params")
 
 
 def sealed(manifest: dict[str, Any]) -> dict[str, Any]:

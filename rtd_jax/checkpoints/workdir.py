@@ -8,17 +8,14 @@ from typing import Any, TypeVar
 import msgspec
 
 from rtd_jax.checkpoints.metadata import Metadata
-from rtd_jax.config.combinations import NEW_TOKENIZER
-from rtd_jax.config.parsing import flatten
+from rtd_jax.checkpoints.upgrades import FORMAT, upgrade
 from rtd_jax.config.settings import FinetuneConfig, PretrainConfig, RunConfig
 from rtd_jax.data.reading.files import File
 from rtd_jax.errors import UserError, reading_stored
-from rtd_jax.hub.downloads import is_hub_name
 from rtd_jax.storage.folder import Folder, is_remote
 
 Spec = TypeVar("Spec")
 
-FORMAT = 2
 _RECORD = "config.json"
 _WRITTEN = (
     "metrics.jsonl",
@@ -29,12 +26,11 @@ _WRITTEN = (
     "checkpoints/",
     "predictions/",
     "profile/",
+    "references/",
     "seeds/",
     "tensorboard/",
     "tokenizer/",
 )
-# These settings change how a run is carried out, not what it learns.
-_FREE = ("hardware.", "parallel.", "checkpoint.", "log.", "evaluation.", "profile.", "train.max_")
 
 
 @dataclass(frozen=True)
@@ -45,6 +41,7 @@ class RunRecord:
     networks: dict[str, dict[str, Any]]  # each one's spec
     inputs: dict[str, str]  # fingerprints of what the run learns from, which a resume must match
     notes: Metadata
+    given: tuple[str, ...] = ()  # the settings that were the user's own
 
 
 def encoder_among(networks: Mapping[str, Spec]) -> Spec:
@@ -68,36 +65,10 @@ def read_record(folder: Folder) -> RunRecord:
     with reading_stored(f"{folder}/{_RECORD}"):
         if stored["rtd_jax_workdir"] > FORMAT:
             raise UserError(f"{folder} was written by a newer rtd_jax. Upgrade to read it.")
-        if stored["rtd_jax_workdir"] == 1:
-            _upgrade(stored)
+        upgrade(stored)
         schema = {"pretrain": PretrainConfig, "finetune": FinetuneConfig}[stored["kind"]]
         config: Any = msgspec.convert(stored["config"], schema)
         return replace(msgspec.convert(stored, RunRecord), config=config)
-
-
-def _upgrade(stored: dict[str, Any]) -> None:
-    """Format 1 named heads after tasks, and gave a masked language model a discriminator."""
-    notes, objective = stored["notes"], stored["config"].get("objective", {})
-    notes["sequence_length"] = stored["config"]["train"]["sequence_length"]
-    notes["steps"] = stored["config"]["train"].get("steps")
-    notes["given_tokenizer"] = bool(notes.get("init") or notes.get("init_generator"))
-    if base := notes.get("init") or notes.get("base_model"):
-        notes["hub_name"] = base if "/" in base and is_hub_name(base) else None
-    else:
-        notes["trained_positions"] = notes["sequence_length"]
-    if objective.get("name") == "electric":
-        notes["electric_rate"] = objective["selection_rate"]
-    if notes.get("generator_kind") == "alone":
-        del stored["networks"]["discriminator"]
-    whole_text = {"head": "sequence_classification"}
-    heads: dict[str, dict[str, Any]] = {
-        "classification": whole_text | {"problem_type": "single_label_classification"},
-        "regression": {**whole_text, "problem_type": "regression", "labels": ["value"]},
-        "tagging": {"head": "token_classification"},
-        "qa": {"head": "question_answering"},
-    }
-    for spec in stored["networks"].values():
-        spec |= heads.get(spec["head"], {})
 
 
 def write_record(folder: Folder, record: RunRecord) -> None:
@@ -133,37 +104,3 @@ def require_outside(folder: Folder, inputs: Iterable[File]) -> None:
                 f"{file.name} is an input, and lies where the run in {folder} writes. Move it, or "
                 "choose another --workdir."
             )
-
-
-def require_same_recipe(folder: Folder, record: RunRecord, now: RunConfig) -> None:
-    """Refuses to resume with other settings. `train.steps` may grow."""
-    if kind_of(earlier := record.config) != kind_of(now):
-        raise UserError(f"{folder} holds a {kind_of(earlier)} run. Choose another --workdir.")
-    before, after = (dict(flatten(asdict(config))) for config in (earlier, now))
-    if after.get("train.steps", 0) > before.get("train.steps", 0):
-        del before["train.steps"]
-    free = (*_FREE, *NEW_TOKENIZER) if record.notes.given_tokenizer else _FREE
-    _refuse_changes(folder, {k: v for k, v in before.items() if not k.startswith(free)}, after)
-
-
-def require_same_inputs(folder: Folder, earlier: RunRecord, now: RunRecord) -> None:
-    """The labels count too, since a later release may read the same file in another way."""
-    before, after = (
-        each.inputs | {"labels": list(encoder_among(each.networks)["labels"])}
-        for each in (earlier, now)
-    )
-    _refuse_changes(folder, dict.fromkeys(after) | before, after)
-
-
-def _refuse_changes(folder: Folder, before: dict[str, Any], after: dict[str, Any]) -> None:
-    changes = [
-        f"  {key}: {value!r} in the workdir, {after.get(key)!r} now"
-        for key, value in before.items()
-        if after.get(key) != value
-    ]
-    if changes:
-        raise UserError(
-            f"{folder} holds a run that differs from this one:\n"
-            + "\n".join(changes)
-            + "\nTo resume it, undo the change. To start a new run, choose another --workdir."
-        )

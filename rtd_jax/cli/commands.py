@@ -11,6 +11,7 @@ from rich.console import Group, RenderableType
 from rtd_jax.cli.process import keep_step_memory
 from rtd_jax.config.parsing import parse_assignments, update
 from rtd_jax.config.recipes import load_recipe
+from rtd_jax.config.request import pretraining_request
 from rtd_jax.config.settings import DataConfig, FinetuneConfig, PretrainConfig, ReadConfig
 from rtd_jax.errors import UserError
 from rtd_jax.report.tables import curves, figures, label_table, show_sweep
@@ -48,12 +49,13 @@ def prepare(arguments: Namespace) -> None:
 
 def pretrain(arguments: Namespace) -> None:
     """Pre-train an encoder, or resume doing so."""
-    config = _recipe(arguments)
+    settings = parse_assignments(arguments.set, PretrainConfig)
+    config = update(load_recipe(arguments.config), settings)  # a mistake shows before JAX loads
     from rtd_jax.runs.pretrain import pretrain
 
     keep_step_memory()
     given = _given(arguments, "data", "workdir", "init", "init_generator")
-    _show(arguments, pretrain(config, **given))
+    _show(arguments, pretrain(config, settings=settings, **given))
 
 
 def evaluate(arguments: Namespace) -> None:
@@ -145,11 +147,13 @@ def export(arguments: Namespace) -> None:
 
 def benchmark(arguments: Namespace) -> None:
     """Measure the speed and memory of a recipe's training step."""
-    config = _recipe(arguments)
+    request = pretraining_request(
+        arguments.config, parse_assignments(arguments.set, PretrainConfig)
+    )
     from rtd_jax.runs.benchmark import benchmark
 
     keep_step_memory()
-    result = benchmark(config, arguments.steps, sweep=arguments.sweep)
+    result = benchmark(request, arguments.steps, sweep=arguments.sweep)
     _show(arguments, result, show_sweep(result) if arguments.sweep else None)
 
 
@@ -158,10 +162,6 @@ def report(arguments: Namespace) -> None:
     from rtd_jax.runs.report import report
 
     _show(arguments, report(arguments.workdirs, arguments.out))
-
-
-def _recipe(arguments: Namespace) -> PretrainConfig:
-    return update(load_recipe(arguments.config), parse_assignments(arguments.set, PretrainConfig))
 
 
 def _given(arguments: Namespace, *names: str) -> dict[str, Any]:

@@ -22,6 +22,7 @@ def set_up(workdir: str | None = None) -> None:
     for library in ("absl", "asyncio"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
     sys.unraisablehook = _unless_from_a_failed_save
+    os.environ["MPLBACKEND"] = "agg"  # a notebook names its own, which we may not have
     gc.set_threshold(200_000)  # tracing makes millions of objects; collecting was half its time
     # JAX reads this when it is imported, and a second start then loads the compiled step.
     if place := _compiled_programs(workdir):

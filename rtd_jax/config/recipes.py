@@ -60,6 +60,8 @@ def load_recipe(recipe: Recipe) -> PretrainConfig:
             "A recipe of your own is a file whose name ends in .py."
         )
     config = parse_settings(_run_recipe(path), PretrainConfig)
+    if not name.endswith(".py"):
+        config = update(config, {"recipe": name})
     return update(config, {"hardware.platform": platform}) if platform else config
 
 

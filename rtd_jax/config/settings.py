@@ -96,6 +96,7 @@ class ObjectiveConfig:
     reduction: Literal["mean", "sum"] = "mean"
     discriminator_weight: Weight = 50.0
     correction_weight: Weight = 0.0
+    anchor_weight: Weight = 0.0
     softmax_size: Shortlist | None = None  # the whole vocabulary
 
 
@@ -222,6 +223,7 @@ class RunConfig:
 
 @dataclass(frozen=True)
 class PretrainConfig(RunConfig):
+    recipe: str | None = None  # the built-in one that these settings start from
     model: ModelConfig = ModelConfig()
     generator: GeneratorConfig = GeneratorConfig()
     objective: ObjectiveConfig = ObjectiveConfig()

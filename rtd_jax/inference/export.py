@@ -23,6 +23,7 @@ from rtd_jax.models.sentence_transformers import write_pooling
 from rtd_jax.models.spec import NetworkSpec
 from rtd_jax.models.stored import StoredModel, TrainedNetwork
 from rtd_jax.objectives.catalog import objective_class
+from rtd_jax.objectives.generators import generator_kind
 from rtd_jax.report.model_card import (
     ENTITY_USAGE,
     SENTENCE_USAGE,
@@ -95,11 +96,10 @@ def _choose(stored: StoredModel, network: str) -> TrainedNetwork:
     if network == "discriminator":
         return stored.network
     generator = stored.generator or stored.network
-    if generator.spec.head == "cloze":
-        raise UserError("transformers has no class for the two towers of Electric's generator.")
     if generator.spec.head not in ("mlm", "linear_mlm"):
         raise UserError(
-            f"{stored.name} has no generator. Export it from the workdir of a run that has one."
+            f"{stored.name} has no generator that transformers has a class for. Export one from "
+            "the workdir of a run whose generator is a masked language model."
         )
     return generator
 
@@ -150,7 +150,7 @@ def _provenance(stored: StoredModel, *, generator: bool) -> Provenance | None:
         return None
     config, notes, method = run.record.config, stored.metadata, "Fine-tuned"
     if isinstance(config, PretrainConfig):
-        if generator and config.generator.kind == "frozen":
+        if generator and not generator_kind(config).learns:
             return None
         method = objective_class(config).method
     heldout = [line for line in run.metrics if line.get("split") == "heldout"]

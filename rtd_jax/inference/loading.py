@@ -4,36 +4,36 @@ import logging
 import os
 import re
 from dataclasses import replace
-from typing import Any, get_args
+from typing import get_args
 
 from rtd_jax.checkpoints.metrics import read_metrics
-from rtd_jax.checkpoints.saving import Checkpoints
+from rtd_jax.checkpoints.saving import Checkpoints, read_references
 from rtd_jax.checkpoints.workdir import RunRecord, is_workdir, read_record
-from rtd_jax.config.parsing import update
 from rtd_jax.config.settings import Dtype, PretrainConfig
-from rtd_jax.data.batch import Params
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import UserError, choose, reading_stored
 from rtd_jax.hub.downloads import fetch, is_hub_name
 from rtd_jax.models.catalog import spec_from_json
 from rtd_jax.models.conversion import read_body_spec, read_generator, read_metadata, read_network
 from rtd_jax.models.sentence_transformers import read_pooling
-from rtd_jax.models.stored import StoredModel, StoredRun, TrainedNetwork
-from rtd_jax.objectives.catalog import objective_class, vocabulary_for
-from rtd_jax.objectives.objective import Networks, PretrainObjective
-from rtd_jax.storage.folder import Folder, Location
+from rtd_jax.models.stored import Loaded, ModelLike, StoredModel, StoredRun, TrainedNetwork
+from rtd_jax.objectives.catalog import objective_class
+from rtd_jax.objectives.objective import Networks
+from rtd_jax.storage.folder import Folder
 from rtd_jax.training.divergence import DIVERGENCE_REMEDY, has_diverged
 
 log = logging.getLogger(__name__)
 
 
 def load_model(
-    location: Location | StoredModel, dtype: Dtype = "float32", *, with_generator: bool = False
+    location: ModelLike | StoredModel, dtype: Dtype = "float32", *, with_generator: bool = False
 ) -> StoredModel:
     """`with_generator` also fetches the generator that a release may keep in a file of its own."""
     choose("dtype", dtype, dict.fromkeys(get_args(Dtype)))
     if isinstance(location, StoredModel):
         return location
+    if isinstance(location, Loaded):
+        return location._stored
     if not isinstance(location, str | os.PathLike):
         raise UserError(
             f"A model must be a path, a hub name, or what rtd_jax.load gives, not {location!r:.60}."
@@ -104,8 +104,14 @@ def _load_workdir(folder: Folder, named_step: int | None = None) -> StoredModel:
     if tokenizer.fingerprint != record.inputs.get("tokenizer", tokenizer.fingerprint):
         raise UserError(f"{folder}/tokenizer is not the tokenizer that this run was trained with.")
 
+    if "transferred" in networks.specs:  # it trained nothing, and holds the model as it came
+        parts = {name: TrainedNetwork(spec, params[name]) for name, spec in networks.specs.items()}
+        model = StoredModel(str(folder), tokenizer, record.notes, parts["transferred"])
+        return replace(model, generator=parts.get("generator"), correction=params.get("correction"))
+
     network, generator = TrainedNetwork(networks.encoder, params), None
     if isinstance(config := record.config, PretrainConfig):
+        params |= {"references": frozen} if (frozen := read_references(folder)) else {}
         objective = objective_class(config)(config, networks, tokenizer.vocabulary)
         network, generator = objective.trained_networks(params)
     metrics = [line for line in read_metrics(folder) if line["step"] <= step]
@@ -113,37 +119,5 @@ def _load_workdir(folder: Folder, named_step: int | None = None) -> StoredModel:
     if notes.task and metrics:  # each epoch has its own thresholds
         own = {key: x for key, x in metrics[-1].items() if key.endswith("threshold")}
         notes = replace(notes, task=replace(notes.task, **own))
-    return StoredModel(str(folder), tokenizer, notes, network, generator, run)
-
-
-def stored_objective(stored: StoredModel) -> tuple[PretrainObjective, Params]:
-    """The objective that pre-trained a model, with its parameters, for evaluating and tracing."""
-    if (run := stored.run) and isinstance(config := run.record.config, PretrainConfig):
-        networks = Networks(run.networks, stored.metadata.embeddings)
-        vocabulary = vocabulary_for(config, stored.tokenizer)
-        return objective_class(config)(config, networks, vocabulary), run.params
-
-    spec, params = stored.network.spec, stored.network.params
-    vocabulary = stored.tokenizer.vocabulary
-    length = min(spec.max_positions, stored.metadata.sequence_length or 128)
-    settings: dict[str, Any] = {"train.sequence_length": length}
-    if spec.head == "mlm":
-        settings["objective.name"], specs = "mlm", {"generator": spec}
-    elif spec.head == "rtd":
-        log.warning(
-            f"{stored.name} comes without a generator, so replacements are drawn uniformly."
-        )
-        settings["generator.kind"] = "uniform"
-        if rate := stored.metadata.electric_rate:
-            settings |= {"objective.name": "electric", "objective.selection_rate": rate}
-        specs = {"generator": replace(spec, vocab_size=vocabulary.size), "discriminator": spec}
-    else:
-        raise UserError(
-            f"{stored.name} has no head that detects replaced tokens (its head is {spec.head!r}). "
-            "Give a pre-training workdir, a discriminator or a masked language model. "
-            "`rtd pretrain --init` trains one."
-        )
-    config, own = update(PretrainConfig(), settings), {x: params[x] for x in ("encoder", "head")}
-    holder = "generator" if spec.head == "mlm" else "discriminator"
-    objective = objective_class(config)(config, Networks(specs), vocabulary)
-    return objective, {"embeddings": params["embeddings"], holder: own}
+    correction = params.get("discriminator", {}).get("correction")
+    return StoredModel(str(folder), tokenizer, notes, network, generator, run, correction)

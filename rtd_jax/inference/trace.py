@@ -11,10 +11,11 @@ import numpy as np
 
 from rtd_jax.data.batch import Batch, Params
 from rtd_jax.errors import UserError
-from rtd_jax.inference.loading import stored_objective
 from rtd_jax.models.stored import StoredModel
+from rtd_jax.objectives.catalog import stored_objective
 from rtd_jax.objectives.losses import binary_cross_entropy, rtd_loss
 from rtd_jax.objectives.sampling import label_replacements
+from rtd_jax.objectives.terms import OPTIONAL_TERMS
 from rtd_jax.report.trace import Trace
 
 _CANDIDATES = 4
@@ -37,44 +38,49 @@ def trace(stored: StoredModel, text: str, seed: int = 0) -> Trace:
 
     @jax.jit
     def run(params: Params, keys: jax.Array) -> Any:
-        _, sums, intermediates = objective(params, batch, keys, objective.count(batch, keys), None)
-        top = jax.lax.top_k(jax.nn.softmax(intermediates.guesses.logits()), _CANDIDATES)
-        return sums, jax.tree.map(lambda x: x[0], (intermediates._replace(guesses=None), top))
+        _, sums, seen = objective(params, batch, keys, objective.count(batch, keys), None)
+        guesses, _, outputs = seen.generator
+        top = jax.lax.top_k(jax.nn.softmax(guesses.logits()), _CANDIDATES)
+        steps = seen.masked, top, outputs.losses, seen.shown, seen.detection
+        return sums, jax.tree.map(lambda x: x[0], steps)
 
     for attempt in itertools.count():  # a coin may select nothing, which would show nothing
         keys = jax.random.fold_in(jax.random.key(seed), attempt)[None]
-        sums, (intermediates, (probabilities, candidates)) = jax.device_get(run(params, keys))
-        if sums["selected"]:
+        sums, steps = jax.device_get(run(params, keys))
+        masked, (probabilities, candidates), generator_losses, shown, detection = steps
+        if masked.used.any():
             break
 
     def spelt(ids: np.ndarray) -> list[str]:
         return [tokenizer.token(each) for each in ids]
 
-    slots = np.argsort(intermediates.masked.positions[intermediates.masked.used])
+    slots = np.argsort(masked.positions[masked.used])
     losses = objective.summarize({name: float(value) for name, value in sums.items()})
     guessed = Trace(
         tokens=spelt(tokens),
-        selected_positions=intermediates.masked.positions[slots].tolist(),
-        masked_tokens=spelt(intermediates.masked.tokens),
+        selected_positions=masked.positions[slots].tolist(),
+        masked_tokens=spelt(masked.tokens),
         candidates=[spelt(row) for row in candidates[slots]],
         candidate_probabilities=probabilities[slots].tolist(),
-        generator_losses=intermediates.outputs.losses[slots].tolist(),
+        generator_losses=generator_losses[slots].tolist(),
         reduction=config.reduction,
         generator_loss=losses["generator_loss"],
+        further_terms={
+            kind.name: (kind(objective).weight, losses.get(f"{kind.name}_loss", 0.0))
+            for kind in OPTIONAL_TERMS
+        },
         loss=losses["loss"],
     )
-    if (detection := intermediates.detection) is None:
+    if detection is None:
         return guessed
     return replace(
         guessed,
-        corrupted_tokens=spelt(detection.corrupted),
+        corrupted_tokens=spelt(shown),
         labels=(~detection.replaced).astype(int).tolist(),
         original_probabilities=jax.nn.sigmoid(-detection.logits).tolist(),
         discriminator_losses=detection.losses.tolist(),
         discriminator_loss=losses["discriminator_loss"],
         discriminator_weight=config.discriminator_weight,
-        correction_loss=losses.get("correction_loss", 0.0),
-        correction_weight=config.correction_weight,
     )
 
 
@@ -117,5 +123,6 @@ def trace_example() -> Trace:
         generator_loss=float(losses.generator),
         discriminator_loss=float(losses.discriminator),
         discriminator_weight=weight,
+        further_terms={kind.name: (0.0, 0.0) for kind in OPTIONAL_TERMS},
         loss=float(losses.total),
     )

@@ -14,6 +14,7 @@ from rtd_jax.config.settings import Dtype, FinetuneConfig
 from rtd_jax.data.batch import Params
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.models.spec import NetworkSpec
+from rtd_jax.storage.folder import Location
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +60,7 @@ class StoredModel:
     network: TrainedNetwork  # the discriminator, or whatever else the model is
     generator: TrainedNetwork | None = None  # only a pre-training workdir has both
     run: StoredRun | None = None  # None for a Hugging Face model
+    correction: Params | None = None  # the head that a run's correction loss trained
     dtype: Dtype = "float32"  # in which it scores, embeds and predicts
 
     def warn_of_length(self, length: int) -> None:
@@ -68,6 +70,15 @@ class StoredModel:
                 f"{length}. It has learned nothing about the later positions. To keep within "
                 f"them, fine-tune with --set train.sequence_length={trained}."
             )
+
+
+class Loaded:
+    """The base of `rtd_jax.Model`, by which any function here can take one."""
+
+    _stored: StoredModel
+
+
+ModelLike = Location | Loaded
 
 
 def fingerprint(params: Params) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from rtd_jax.data.batch import Params
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.data.transfer import mean_rows, spellings
+from rtd_jax.models.spec import NetworkSpec
 from rtd_jax.models.stored import StoredModel, TrainedNetwork
 
 
@@ -17,17 +18,25 @@ def with_tokenizer(model: StoredModel, tokenizer: Tokenizer) -> StoredModel:
         return model
     spelt = spellings(model.tokenizer, tokenizer)
 
+    def rows(spec: NetworkSpec, params: Params) -> Params:
+        spare = (0, spec.table_rows - spec.vocab_size)
+        return map_token_rows(
+            lambda old: np.pad(mean_rows(old, spelt), [spare, (0, 0)][: old.ndim]), params
+        )
+
     def carried(network: TrainedNetwork) -> TrainedNetwork:
         spec = replace(network.spec, vocab_size=len(spelt))
-        spare = (0, spec.table_rows - spec.vocab_size)
-        params = map_token_rows(
-            lambda old: np.pad(mean_rows(old, spelt), [spare, (0, 0)][: old.ndim]), network.params
-        )
+        params = rows(spec, network.params)
         return TrainedNetwork(*spec.for_vocabulary(params, tokenizer.vocabulary))
 
-    generator = carried(model.generator) if model.generator else None
+    network = carried(model.network)
     return replace(
-        model, tokenizer=tokenizer, network=carried(model.network), generator=generator, run=None
+        model,
+        tokenizer=tokenizer,
+        network=network,
+        generator=carried(model.generator) if model.generator else None,
+        correction=model.correction and rows(network.spec, {"head": model.correction})["head"],
+        run=None,
     )
 
 

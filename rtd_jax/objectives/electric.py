@@ -5,6 +5,7 @@ logit, it does not depend on the generator, and its negated sum scores a text.
 """
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import flax.linen as nn
@@ -12,16 +13,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from rtd_jax.checkpoints.metadata import Metadata
 from rtd_jax.config.combinations import SAMPLING, require_defaults
 from rtd_jax.config.settings import PretrainConfig
 from rtd_jax.data.batch import Batch, Params
 from rtd_jax.models.spec import Head
 from rtd_jax.nn.layers import gather
 from rtd_jax.nn.randomness import Dropout
+from rtd_jax.objectives.generators import Generator
 from rtd_jax.objectives.losses import binary_cross_entropy
-from rtd_jax.objectives.networks import Generator
-from rtd_jax.objectives.objective import Detection, Intermediates
+from rtd_jax.objectives.masking import Masked
+from rtd_jax.objectives.objective import Detection, Guessing, Intermediates, Term
 from rtd_jax.objectives.rtd import ReplacedTokenDetection
+from rtd_jax.objectives.terms.discriminator import DiscriminatorLoss
+from rtd_jax.objectives.terms.generator import GeneratorLoss
 from rtd_jax.objectives.token_loss import Sampling, chunked_cross_entropy
 from rtd_jax.training.objective import LossOutput, Sums
 
@@ -52,21 +57,26 @@ class TwoTowers(Generator):
         return jnp.concatenate([before, after], axis=-1)
 
 
+class TowersLoss(GeneratorLoss):
+    """They guess at every real token."""
+
+    def count(self, batch: Batch, masked: Masked) -> Array:
+        return DiscriminatorLoss(self.objective).count(batch, masked)
+
+
 class Electric(ReplacedTokenDetection):
     method = "Pre-trained as Electric, so each logit is an energy with no fixed threshold,"
-    gives_energies = True
     generator_class = TwoTowers
-    generator_count = "token_count"
 
     def __call__(
         self, params: Params, batch: Batch, keys: Array, counts: Sums, step: Array | None
     ) -> LossOutput:
-        model, key = self.model.bind({"params": params}), self._keys(keys, step)
+        model, key = self.model.bind({"params": params}), self.split_keys(keys, step)
         generator, discriminator = model.generator, model.discriminator
         tokens, segments, types, _ = batch
 
         # Nothing is masked: the towers read the clean text, and guess at every position.
-        masked = self._mask(batch, key.mask)._replace(tokens=tokens)
+        masked = self.mask(batch, key.mask)._replace(tokens=tokens)
         guesses = generator.guess(generator.encode(tokens, segments, types, key.generator))
         limit = self.compute.logits_at_once
         generator_loss, outputs = chunked_cross_entropy(
@@ -86,15 +96,26 @@ class Electric(ReplacedTokenDetection):
         )
         losses = binary_cross_entropy(logits, masked.selected)
 
-        intermediates = Intermediates(
-            masked,
-            guesses._replace(states=gather(guesses.states, masked.positions)),
-            jax.tree.map(lambda x: gather(x, masked.positions), outputs),
-            Detection(corrupted, masked.selected, logits, losses),
+        states, outputs = jax.tree.map(
+            lambda x: gather(x, masked.positions), (guesses.states, outputs)
         )
-        sums = {"generator_loss": generator_loss} | self._tallies(intermediates, batch)
-        sums |= self._correction(model, hidden, gather(tokens, masked.positions), masked, step)
-        return LossOutput(self._losses(sums | counts)["loss"], sums, intermediates)
+        guessing = Guessing(guesses._replace(states=states), generator_loss, outputs)
+        detection = Detection(masked.selected, logits, losses)
+        seen = Intermediates(batch, step, masked, guessing, corrupted, hidden, detection)
+        sums = self.sum_terms(params, seen)
+        loss = sum(term.weight * term.mean(sums | counts) for term in self.terms)
+        return LossOutput(loss, sums, seen)
+
+    @property
+    def terms(self) -> list[Term]:
+        return [TowersLoss(self), *super().terms[1:]]
+
+    def detect(self, params: Params, tokens: Array, segments: Array, noise: Array) -> Array:
+        """An energy says how unlikely a token is. Its odds of being noise need the noise's too."""
+        return super().detect(params, tokens, segments, noise) + noise[tokens]
+
+    def annotated(self, notes: Metadata) -> Metadata:
+        return replace(notes, electric_rate=self.config.objective.selection_rate)
 
     @classmethod
     def check(cls, config: PretrainConfig) -> None:
@@ -110,11 +131,11 @@ class Electric(ReplacedTokenDetection):
         super().check(config)
 
     @classmethod
-    def generator_head(cls, config: PretrainConfig) -> Head:
-        return "cloze"
+    def generator_heads(cls, config: PretrainConfig) -> tuple[Head, ...]:
+        return ("cloze",)
 
     def _generator_flops(self) -> int:
         """Two towers, and a guess at every position."""
-        spec, length = self.pair.generator, self.config.train.sequence_length
+        spec, length = self.networks.specs["generator"], self.config.train.sequence_length
         guesses = length * spec.embedding_width * (2 * spec.width + spec.vocab_size)
         return 2 * (2 * spec.multiplications(length) + guesses)

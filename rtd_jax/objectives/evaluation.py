@@ -19,7 +19,7 @@ _SWAP_RATE = 0.1
 _POOL_ROWS = 4096
 _WATCHED_ROWS = 6
 # Every run reports these. With no discriminator they are not numbers.
-_DETECTION = ("discriminator_loss", "constant_guess_loss", "discriminator_auc", "random_swap_auc")
+UNMEASURED = ("discriminator_loss", "constant_guess_loss", "discriminator_auc", "random_swap_auc")
 
 # Is given a few rows' tokens and segments, then what the discriminator read, and its logits.
 Watcher = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], None]
@@ -55,9 +55,7 @@ class Evaluation:
         self._forward = layout.compile_forward(self._both_passes)
         some = take(np.linspace(0, count - 1, min(count, _POOL_ROWS)).astype(int))
         self._pool = some.tokens[self._is_text(some)]
-        # An energy says how unlikely a token is. Its odds of being noise need the noise's too.
-        frequencies = 0.5 + np.bincount(self._pool, minlength=objective.vocabulary.size)
-        self._noise_logs = np.log(frequencies) * objective.gives_energies
+        self._noise = np.log(0.5 + np.bincount(self._pool, minlength=objective.vocabulary.size))
 
     def __call__(self, params: Params, watch: Watcher | None = None) -> dict[str, Any]:
         sums: Counter[str] = Counter()
@@ -75,12 +73,11 @@ class Evaluation:
             if not detected:
                 continue
             shown, *arrays = detected
-            arrays[-1] = arrays[-1] + self._noise_logs[swapped]
             columns.append([x[text] for x in (*arrays, swapped != batch.tokens)])
             chosen = np.isin(numbers, watched)
             examples.append([x[chosen] for x in (batch.tokens, batch.segments, shown, arrays[0])])
         if not columns:
-            return self.objective.summarize(sums) | dict.fromkeys(_DETECTION, float("nan"))
+            return self.objective.summarize(sums) | dict.fromkeys(UNMEASURED, float("nan"))
         if watch:
             watch(*map(np.concatenate, zip(*examples, strict=True)))
         logits, replaced, swap_logits, swaps = map(np.concatenate, zip(*columns, strict=True))
@@ -102,11 +99,12 @@ class Evaluation:
         batch, swapped, numbers = inputs
         keys = row_keys(jax.random.key(_SEED), numbers)
         counts = self.objective.count(batch, keys)
-        _, sums, intermediates = self.objective(params, batch, keys, counts, None)
-        if (seen := intermediates.detection) is None:
+        _, sums, seen = self.objective(params, batch, keys, counts, None)
+        if seen.detection is None:
             return sums, None
-        swap_logits = self.objective.detect(params, swapped, batch.segments)
-        return sums, (seen.corrupted, seen.logits, seen.replaced, swap_logits)
+        noise = jax.numpy.asarray(self._noise)
+        swap_logits = self.objective.detect(params, swapped, batch.segments, noise)
+        return sums, (seen.shown, seen.detection.logits, seen.detection.replaced, swap_logits)
 
     def _is_text(self, batch: Batch) -> np.ndarray:
         return (batch.segments > 0) & ~np.isin(batch.tokens, self.objective.vocabulary.special_ids)

@@ -48,27 +48,11 @@ def mean(total: Scalar, count: Scalar) -> Scalar:
     return total / (count + (count == 0))
 
 
-def combine(
-    generator_sum: Scalar,
-    discriminator_sum: Scalar,
-    generator_count: Scalar,
-    discriminator_count: Scalar,
-    discriminator_weight: float,
-) -> Losses:
-    """generator + weight × discriminator, where each is a sum over its own count."""
-    generator = mean(generator_sum, generator_count)
-    discriminator = mean(discriminator_sum, discriminator_count)
-    return Losses(generator + discriminator_weight * discriminator, generator, discriminator)
-
-
-def loss_counts(used: Array, real: Array, reduction: str) -> tuple[Array, Array]:
-    """What the generator's and the discriminator's sums are divided by."""
-    if reduction == "mean":
-        return used.sum(dtype=jnp.float32), real.sum(dtype=jnp.float32)
-    if reduction == "sum":
-        rows = real.any(-1).sum(dtype=jnp.float32)
-        return rows, rows
-    raise ValueError(f"reduction must be 'mean' or 'sum', not {reduction!r}")
+def loss_count(places: Array, real: Array, reduction: str) -> Array:
+    """What a loss that was summed over `places` is divided by: their number, or that of rows."""
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f"reduction must be 'mean' or 'sum', not {reduction!r}")
+    return (places if reduction == "mean" else real.any(-1)).sum(dtype=jnp.float32)
 
 
 def rtd_loss(
@@ -94,9 +78,8 @@ def rtd_loss(
     >>> round(float(losses.total), 3)  # log 4 + 50 log 2
     36.044
     """
-    return combine(
-        masked_sum(cross_entropy(generator_logits, targets), used),
-        masked_sum(binary_cross_entropy(discriminator_logits, replaced), real),
-        *loss_counts(used, real, reduction),
-        discriminator_weight,
-    )
+    guessing = masked_sum(cross_entropy(generator_logits, targets), used)
+    detecting = masked_sum(binary_cross_entropy(discriminator_logits, replaced), real)
+    generator = mean(guessing, loss_count(used, real, reduction))
+    discriminator = mean(detecting, loss_count(real, real, reduction))
+    return Losses(generator + discriminator_weight * discriminator, generator, discriminator)

@@ -1,7 +1,5 @@
 """Masked language modelling: one network guesses the masked tokens, and is the encoder to keep."""
 
-from collections.abc import Mapping
-
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
@@ -14,8 +12,9 @@ from rtd_jax.models.network import Embeddings, Network
 from rtd_jax.models.spec import NetworkSpec
 from rtd_jax.models.stored import StoredModel, TrainedNetwork
 from rtd_jax.nn.layers import ComputeOptions, gather
-from rtd_jax.objectives.losses import mean
-from rtd_jax.objectives.objective import Intermediates, Networks, PretrainObjective, continued
+from rtd_jax.objectives.objective import Intermediates, Networks, PretrainObjective, Term, continued
+from rtd_jax.objectives.terms import optional_terms
+from rtd_jax.objectives.terms.generator import GeneratorLoss
 from rtd_jax.training.objective import LossOutput, Sums
 
 
@@ -43,25 +42,19 @@ class MaskedLanguageModelling(PretrainObjective):
     def __call__(
         self, params: Params, batch: Batch, keys: Array, counts: Sums, step: Array | None
     ) -> LossOutput:
-        network, key = self.model.bind({"params": params}).generator, self._keys(keys, step)
-        masked = self._mask(batch, key.mask)
+        network, key = self.model.bind({"params": params}).generator, self.split_keys(keys, step)
+        masked = self.mask(batch, key.mask)
         hidden = network.encode(masked.tokens, batch.segments, batch.types, key.generator)
         guesses = network.guess(gather(hidden, masked.positions))
-        originals = gather(batch.tokens, masked.positions)
-        loss, outputs = self._token_loss(guesses, originals, masked, step)
-        sums = self._counts(masked, batch.segments > 0) | {
-            "generator_loss": loss,
-            "selected": masked.used.sum(dtype=jnp.float32),
-            "right": (outputs.right & masked.used).sum(dtype=jnp.float32),
-        }
-        return LossOutput(
-            mean(loss, counts["selected_count"]), sums, Intermediates(masked, guesses, outputs)
-        )
+        guessing = self.guessing(guesses, gather(batch.tokens, masked.positions), masked, step)
+        seen = Intermediates(batch, step, masked, guessing, masked.tokens, hidden)
+        sums = self.sum_terms(params, seen)
+        loss = sum(term.weight * term.mean(sums | counts) for term in self.terms)
+        return LossOutput(loss, sums, seen)
 
-    def summarize(self, sums: Mapping[str, float]) -> dict[str, float]:
-        loss = float(mean(sums["generator_loss"], sums["selected_count"]))
-        accuracy = float(mean(sums["right"], sums["selected"]))
-        return {"loss": loss, "generator_loss": loss, "generator_accuracy": accuracy}
+    @property
+    def terms(self) -> list[Term]:
+        return [GeneratorLoss(self), *optional_terms(self)]
 
     @classmethod
     def check(cls, config: PretrainConfig) -> None:
@@ -90,14 +83,14 @@ class MaskedLanguageModelling(PretrainObjective):
         params = {"embeddings": source.params["embeddings"], "generator": own}
         return cls.from_scratch(config, source.spec), params
 
-    def init(self, key: Array) -> Params:
+    def init_networks(self, key: Array) -> Params:
         params = dict(self.model.init(key, jnp.zeros((1, 1), int))["params"])
-        params["generator"]["head"] = self._with_priors(params["generator"]["head"])
+        params["generator"]["head"] = self.with_priors(params["generator"]["head"])
         return params
 
     def trained_networks(self, params: Params) -> tuple[TrainedNetwork, None]:
         own = {"embeddings": params["embeddings"]} | params["generator"]
         return TrainedNetwork(self.networks.encoder, own), None
 
-    def flops_per_row(self) -> float:
-        return 3 * self._language_model_flops(self.networks.encoder)
+    def network_flops(self) -> float:
+        return 3 * self.language_model_flops(self.networks.encoder)

@@ -1,73 +1,74 @@
-"""The sizes of a generator and a discriminator, and the weights that they have in common."""
+"""A generator and a discriminator over one set of parameters, and how to take the two apart."""
 
-from dataclasses import dataclass, replace
+from typing import Self
 
-from rtd_jax.config.settings import GeneratorConfig, GeneratorKind, Sharing
+import flax.linen as nn
+from jax import Array
+
 from rtd_jax.data.batch import Params
-from rtd_jax.errors import UserError
-from rtd_jax.models.spec import Head, NetworkSpec
-from rtd_jax.objectives.objective import Networks
+from rtd_jax.models.heads import LMHead, LMHeadInputs
+from rtd_jax.models.network import Embeddings, Network
+from rtd_jax.models.stored import TrainedNetwork
+from rtd_jax.nn.layers import ComputeOptions
+from rtd_jax.nn.randomness import Dropout
+from rtd_jax.objectives.generators import Generator, GeneratorKind, generator_kind
+from rtd_jax.objectives.objective import Networks, PretrainObjective
 
 
-@dataclass(frozen=True)
-class PairSpec:
-    generator: NetworkSpec  # of a uniform one, only the vocabulary counts
-    discriminator: NetworkSpec
-    embeddings: Sharing
-    kind: GeneratorKind = "trained"
+class Discriminator(Network):
+    """The encoder being pre-trained: it gives logits, [B, T], which are positive for replaced."""
 
-    @property
-    def networks(self) -> Networks:
-        specs = {"generator": self.generator, "discriminator": self.discriminator}
-        return Networks(specs, self.embeddings)
+    def setup(self) -> None:
+        super().setup()
+        self.correction = LMHead(self.spec)  # has weights only if it is used
+
+    def detect(self, hidden: Array, segments: Array | None = None) -> Array:
+        return self.head(hidden, segments, Dropout(None))
+
+    def correct(self, hidden: Array) -> LMHeadInputs:
+        """Guesses at the original tokens, for the correction loss."""
+        return self.correction(hidden, self.embeddings.tables["tokens"])
 
 
-def with_generator(discriminator: NetworkSpec, wanted: GeneratorConfig, head: Head) -> PairSpec:
-    """Pairs a discriminator with the generator that the recipe describes for it."""
-    if wanted.kind in ("tied", "uniform"):
-        return PairSpec(discriminator.with_head(head), discriminator, "shared", wanted.kind)
+class Pair(nn.Module):
+    networks: Networks
+    kind: GeneratorKind = GeneratorKind()
+    compute: ComputeOptions = ComputeOptions()
+    generator_class: type[Generator] = Generator
 
-    embeddings = "separate" if wanted.kind == "frozen" else wanted.embeddings
-    shared = embeddings != "separate"
-    width = wanted.width or discriminator.width
-    if shared and wanted.max_positions not in (None, discriminator.max_positions):
-        raise UserError(
-            "generator.max_positions differs from model.max_positions, but the networks share "
-            "their embeddings. Leave it at None, or set generator.embeddings=separate."
+    @classmethod
+    def of(cls, objective: PretrainObjective, generator_class: type[Generator] = Generator) -> Self:
+        kind = generator_kind(objective.config)
+        return cls(objective.networks, kind, objective.compute, generator_class)
+
+    def setup(self) -> None:
+        specs, sharing, compute = self.networks.specs, self.networks.embeddings, self.compute
+        base = (lambda: self.generator.embeddings) if sharing == "gdes" else None
+        shared = (lambda: self.embeddings) if sharing == "shared" else None
+        lent = (lambda: self.generator.encoder) if self.kind.lends_encoder else None
+        module = self.kind.module or self.generator_class
+
+        self.embeddings: Embeddings = Embeddings(specs["discriminator"], base)
+        self.generator: Generator = module(specs["generator"], compute, shared)
+        self.discriminator = Discriminator(
+            specs["discriminator"], compute, lambda: self.embeddings, lent
         )
-    if shared and not discriminator.has_projection and width != discriminator.width:
-        raise UserError(
-            f"generator.width is {width} and model.width is {discriminator.width}, but "
-            f"{discriminator.architecture} networks have no projection and can share embeddings "
-            "only at equal width. Set generator.width=None and lower generator.layers, or set "
-            "generator.embeddings=separate."
-        )
-    generator = replace(
-        discriminator.as_generator(wanted.layers or discriminator.layers),
-        width=width,
-        heads=wanted.heads or max(1, width // 64),
-        feed_forward_width=wanted.feed_forward_width
-        or discriminator.feed_forward_width * width // discriminator.width,
-        embedding_width=discriminator.embedding_width if shared else width,
-        max_positions=wanted.max_positions or discriminator.max_positions,
-        head=head,
-    )
-    generator.check("generator")
-    return PairSpec(generator, discriminator, embeddings, wanted.kind)
+
+    def __call__(self, tokens: Array) -> tuple[Array, Array]:
+        """Both networks' logits for the same tokens. This is what `init` runs."""
+        return self.generator(tokens), self.discriminator(tokens)
 
 
-def generator_params(spec: PairSpec, pair: Params) -> Params:
-    """Cuts the parameters of the generator alone out of an `RTD`'s."""
-    shared = {"embeddings": pair["embeddings"]} if spec.embeddings == "shared" else {}
-    return shared | pair["generator"]
-
-
-def discriminator_params(spec: PairSpec, pair: Params) -> Params:
-    """The same for the discriminator. Under GDES, each table is the sum of its two parts."""
-    embeddings = pair["embeddings"]
-    if spec.embeddings == "gdes":
-        base = pair["generator"]["embeddings"]
-        tables = embeddings.keys() - {"norm"}
+def taken_apart(networks: Networks, params: Params) -> tuple[TrainedNetwork, TrainedNetwork | None]:
+    """The discriminator, and the generator if it has weights, each able to stand alone."""
+    specs, embeddings = networks.specs, params["embeddings"]
+    generator = params.get("generator", {})
+    if networks.embeddings == "gdes":  # each table is the sum of its two parts
+        base, tables = generator["embeddings"], embeddings.keys() - {"norm"}
         embeddings = embeddings | {name: base[name] + embeddings[name] for name in tables}
-    encoder = pair["generator" if spec.kind == "tied" else "discriminator"]["encoder"]
-    return {"embeddings": embeddings, "encoder": encoder, "head": pair["discriminator"]["head"]}
+    own = generator | params["discriminator"]  # so a tied generator gives its encoder
+    parts = {"embeddings": embeddings, "encoder": own["encoder"], "head": own["head"]}
+    discriminator = TrainedNetwork(specs["discriminator"], parts)
+    if not generator:
+        return discriminator, None
+    return discriminator, TrainedNetwork(specs["generator"], {"embeddings": embeddings} | generator)

@@ -10,11 +10,10 @@ from rtd_jax.config.settings import PretrainConfig, Sharing
 from rtd_jax.data.batch import Params
 from rtd_jax.errors import UserError
 from rtd_jax.models.catalog import encoder_spec
-from rtd_jax.models.heads import LM_HEADS
 from rtd_jax.models.spec import Head, NetworkSpec
 from rtd_jax.models.stored import StoredModel, TrainedNetwork
-from rtd_jax.objectives.objective import continued
-from rtd_jax.objectives.pair import PairSpec, with_generator
+from rtd_jax.objectives.generators import generator_kind
+from rtd_jax.objectives.objective import Networks, continued
 
 log = logging.getLogger(__name__)
 
@@ -22,26 +21,27 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class WarmStart:
     config: PretrainConfig
-    head: Head  # of a fresh generator
-    gives_energies: bool
+    heads: tuple[Head, ...]  # that a generator may have, of which a fresh one gets the first
+    keeps_head: bool  # a detection head of the model's would mean what this objective's does
 
     def from_models(
         self, model: StoredModel | None, generator: StoredModel | None
-    ) -> tuple[PairSpec, Params]:
+    ) -> tuple[Networks, Params]:
         """The networks to train, and those of their weights that do not start fresh.
 
-        The weights are laid out as `RTD`'s are. Only a frozen generator needs no `model`.
+        The weights are laid out as a `Pair`'s are. Only a frozen generator needs no `model`.
         """
-        config, kind = self.config, self.config.generator.kind
-        if generator and kind not in ("trained", "frozen"):
+        config, kind = self.config, generator_kind(self.config)
+        if generator and not kind.stands_apart:
             raise UserError(
-                f"A run with generator.kind={kind} has no use for --init-generator. Leave it out."
+                f"A run with generator.kind={config.generator.kind} has no use for "
+                "--init-generator. Leave it out."
             )
         if model is None:
             assert generator
             start = self._given_generator(generator, generator)
             spec = encoder_spec(config.model, start.spec.vocab_size).with_head("rtd")
-            return PairSpec(start.spec, spec, "separate", kind), {"generator": start.params}
+            return _paired(start.spec, spec, "separate", {"generator": start.params})
 
         source = continued(model.network, model, config)
         spec = source.spec.with_head("rtd")
@@ -49,46 +49,43 @@ class WarmStart:
             "embeddings": source.params["embeddings"],
             "discriminator": self._discriminator_params(source, model),
         }
-        if kind == "tied":  # the generator holds the one encoder
+        if kind.lends_encoder:
             params["generator"] = {"encoder": params["discriminator"].pop("encoder")}
-            if source.spec.head == self.head == "mlm":
+            if source.spec.head == self.heads[0] == "mlm":
                 params["generator"]["head"] = source.params["head"]
-        if kind in ("tied", "uniform"):
-            return with_generator(spec, config.generator, self.head), params
+        if not kind.stands_apart:
+            return _paired(spec.with_head(self.heads[0]), spec, "shared", params)
 
-        if generator or kind == "frozen" or (model.generator and self._suits(model.generator)):
+        if generator or kind.must_be_given or self._suits(model.generator):
             start = self._given_generator(generator or model, model)
         elif self._suits(source):
             start = self._lower_layers(source)
         else:
-            pair = self._with_fresh_generator(spec)
-            if pair.embeddings == "gdes":
+            sharing = kind.sharing(config.generator)
+            if sharing == "gdes":
                 params["generator"] = {"embeddings": source.params["embeddings"]}
-            return pair, _as_residuals(pair, params)
+            return _paired(self._fresh_generator(spec), spec, sharing, params)
 
-        pair = PairSpec(start.spec, spec, self._sharing(source, start), kind)
-        log.info(f"The embeddings of the two networks are {pair.embeddings}.")
+        sharing = self._sharing(source, start)
+        log.info(f"The embeddings of the two networks are {sharing}.")
         params["generator"] = dict(start.params)
-        if pair.embeddings == "shared":
+        if sharing == "shared":
             del params["generator"]["embeddings"]
-        return pair, _as_residuals(pair, params)
+        return _paired(start.spec, spec, sharing, params)
 
-    def _suits(self, generator: TrainedNetwork) -> bool:
-        """Whether it guesses tokens as this objective needs: by two towers, or from masks."""
-        head = generator.spec.head
-        return head in LM_HEADS and (head == "cloze") == (self.head == "cloze")
+    def _suits(self, generator: TrainedNetwork | None) -> bool:
+        return generator is not None and generator.spec.head in self.heads
 
     def _discriminator_params(self, source: TrainedNetwork, model: StoredModel) -> Params:
         params = {"encoder": source.params["encoder"]}
-        if source.spec.head == "rtd" and bool(model.metadata.electric_rate) == self.gives_energies:
+        if source.spec.head == "rtd" and self.keeps_head:
             params["head"] = source.params["head"]
             log.info(f"The discriminator continues from {model.name}.")
         else:
             log.info(f"The discriminator is the encoder of {model.name}, with a fresh RTD head.")
         if self.config.objective.correction_weight:
-            trained = model.run.params.get("discriminator", {}) if model.run else {}
-            if "correction" in trained:
-                params["correction"] = trained["correction"]
+            if model.correction:
+                params["correction"] = model.correction
             elif source.spec.head == "mlm":  # the same layers, trained for the same job
                 params["correction"] = source.params["head"]
         return params
@@ -96,11 +93,11 @@ class WarmStart:
     def _given_generator(self, stored: StoredModel, model: StoredModel) -> TrainedNetwork:
         network = stored.generator or stored.network
         if not self._suits(network):
-            towers = self.head == "cloze"
+            name = self.config.objective.name
+            source = "a masked language model" if "mlm" in self.heads else f"a run of {name}"
             raise UserError(
                 f"{stored.name} cannot be the generator: it has no layer that guesses tokens as "
-                "this objective needs. Give --init-generator "
-                + ("the workdir of an Electric run." if towers else "a masked language model.")
+                f"this objective needs. Give --init-generator {source}."
             )
         if stored.tokenizer.fingerprint != model.tokenizer.fingerprint:
             raise UserError(
@@ -127,7 +124,7 @@ class WarmStart:
             source.spec.as_generator(layers), source.params | {"encoder": encoder}
         )
 
-    def _with_fresh_generator(self, spec: NetworkSpec) -> PairSpec:
+    def _fresh_generator(self, spec: NetworkSpec) -> NetworkSpec:
         """The recipe's generator, scaled from the recipe's discriminator to this one."""
         wanted = self.config.generator
         depth_share, width_share = self._generator_shares()
@@ -146,7 +143,7 @@ class WarmStart:
             max_positions=wanted.max_positions if wanted.embeddings == "separate" else None,
         )
         log.info(f"The generator starts fresh, with {layers} layers of width {width}.")
-        return with_generator(spec, scaled, self.head)
+        return generator_kind(self.config).spec(spec, scaled, self.heads[0])
 
     def _generator_shares(self) -> tuple[float, float]:
         """The depth and width of the recipe's generator, as shares of its discriminator's."""
@@ -161,8 +158,7 @@ class WarmStart:
 
     def _sharing(self, source: TrainedNetwork, generator: TrainedNetwork) -> Sharing:
         """Networks that were not trained with one set of embeddings keep their own."""
-        config = self.config.generator
-        wanted = "separate" if config.kind == "frozen" else config.embeddings
+        wanted = generator_kind(self.config).sharing(self.config.generator)
         ours, theirs = source.params["embeddings"], generator.params["embeddings"]
         alike = jax.tree.map(np.shape, ours) == jax.tree.map(np.shape, theirs)
         if wanted == "gdes" and not alike:
@@ -177,10 +173,12 @@ class WarmStart:
         return "shared" if same else "separate"
 
 
-def _as_residuals(pair: PairSpec, params: Params) -> Params:
+def _paired(
+    generator: NetworkSpec, discriminator: NetworkSpec, sharing: Sharing, params: Params
+) -> tuple[Networks, Params]:
     """Under GDES, the discriminator holds only what its tables add to the generator's."""
-    if pair.embeddings != "gdes":
-        return params
-    ours, base = params["embeddings"], params["generator"]["embeddings"]
-    residuals = {name: ours[name] - base[name] for name in ours.keys() - {"norm"}}
-    return params | {"embeddings": ours | residuals}
+    if sharing == "gdes":
+        ours, base = params["embeddings"], params["generator"]["embeddings"]
+        residuals = {name: ours[name] - base[name] for name in ours.keys() - {"norm"}}
+        params = params | {"embeddings": ours | residuals}
+    return Networks({"generator": generator, "discriminator": discriminator}, sharing), params

@@ -39,12 +39,14 @@ class Trace:
     generator_loss: float
     discriminator_loss: float | None = None
     discriminator_weight: float = 0.0
-    correction_loss: float = 0.0
-    correction_weight: float = 0.0
+    further_terms: dict[str, tuple[float, float]]  # each one's weight and loss
     loss: float
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        fields = asdict(self)
+        for name, (weight, loss) in fields.pop("further_terms").items():
+            fields |= {f"{name}_loss": loss, f"{name}_weight": weight}
+        return fields
 
     def __rich__(self) -> RenderableType:
         tokens = self._token_table() if self.labels else self._masked_text()
@@ -98,8 +100,9 @@ class Trace:
             terms.append(
                 f"{self.discriminator_weight:g} × discriminator {self.discriminator_loss:.6f}"
             )
-        if self.correction_weight:
-            terms.append(f"{self.correction_weight:g} × correction {self.correction_loss:.6f}")
+        for name, (weight, loss) in self.further_terms.items():
+            if weight:
+                terms.append(f"{weight:g} × {name.replace('_', ' ')} {loss:.6f}")
         return Text.assemble(
             (f"  7 Combined loss, from {self.reduction}s over tokens\n", "bold"),
             f"    {' + '.join(terms)}\n    = ",

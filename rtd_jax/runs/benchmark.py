@@ -10,12 +10,13 @@ import jax
 import numpy as np
 
 from rtd_jax.config.parsing import update
+from rtd_jax.config.request import Request
 from rtd_jax.config.settings import PretrainConfig
 from rtd_jax.data.batch import Batch, Vocabulary
 from rtd_jax.errors import UserError
 from rtd_jax.objectives.catalog import fresh_networks
 from rtd_jax.runs import budget
-from rtd_jax.runs.pretrain import make_objective, make_trainer, require_positions
+from rtd_jax.runs.pretrain import make_objective, make_trainer
 from rtd_jax.training import flops
 from rtd_jax.training.devices import find_platform
 from rtd_jax.training.parallel import device_mesh
@@ -36,10 +37,11 @@ class StepTimer:
         if size <= len(_SPECIALS):
             raise UserError(f"tokenizer.vocab_size is {size}, which leaves no room for text.")
         self.recipe, networks = recipe, fresh_networks(recipe, size)
-        require_positions(networks, recipe.train.sequence_length)
+        networks.require_positions(recipe.train.sequence_length)
         find_platform(recipe.hardware.platform)
         vocabulary = Vocabulary(size, *_SPECIALS, special_ids=_SPECIALS)
         self.objective = make_objective(recipe, networks, vocabulary)
+        self.objective.references(None)  # which refuses a loss that needs a model
         self.trainer = make_trainer(self.objective, device_mesh(jax.devices()[:devices]))
         self._random = np.random.default_rng(recipe.seed)
         with self.trainer.explaining_memory():
@@ -90,9 +92,9 @@ class StepTimer:
         return report
 
 
-def benchmark(recipe: PretrainConfig, steps: int = 10, *, sweep: bool = False) -> Result:
+def benchmark(request: Request[PretrainConfig], steps: int = 10, *, sweep: bool = False) -> Result:
     """Times `steps` calls of the recipe's step, and with `sweep` those of its neighbours too."""
-    recipe = budget.settled(recipe, fresh_networks(recipe, 1).encoder, None)
+    recipe = budget.settled(request)
     result = _fitting(recipe, steps) if sweep else StepTimer(recipe).measure(steps)
     matmul = flops.matmul_rate(result["dtype"]) * result["devices"]
     share = result["model_flops_per_second"] / matmul

@@ -15,9 +15,10 @@ from rtd_jax.data import preparing
 from rtd_jax.data.batch import Batch, Params, Vocabulary
 from rtd_jax.data.corpus import Corpus, Stream
 from rtd_jax.data.packing import Rows
-from rtd_jax.inference.loading import load_model, stored_objective
+from rtd_jax.inference.loading import load_model
 from rtd_jax.inference.predict import task_of
 from rtd_jax.models.stored import StoredModel
+from rtd_jax.objectives.catalog import stored_objective
 from rtd_jax.objectives.evaluation import Evaluation, Watcher
 from rtd_jax.objectives.objective import PretrainObjective
 from rtd_jax.runs.prepare import Sources, named, open_corpora, require_tokenizer

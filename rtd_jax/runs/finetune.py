@@ -12,10 +12,11 @@ import numpy as np
 from rtd_jax.checkpoints.analysis import write_analysis
 from rtd_jax.checkpoints.metadata import Metadata
 from rtd_jax.checkpoints.metrics import MetricsLine, read_metrics, without_nan
+from rtd_jax.checkpoints.resuming import resumed_config
 from rtd_jax.checkpoints.saving import Checkpoints
 from rtd_jax.checkpoints.workdir import RunRecord, read_record, write_record
-from rtd_jax.config.combinations import as_settled, open_settings
 from rtd_jax.config.parsing import flatten, update
+from rtd_jax.config.request import Request, open_settings
 from rtd_jax.config.settings import FinetuneConfig
 from rtd_jax.data.batch import Batch, Params
 from rtd_jax.data.reading import describe_sources
@@ -26,11 +27,11 @@ from rtd_jax.inference.loading import load_model
 from rtd_jax.inference.predict import decode_cases, run_cases
 from rtd_jax.models.catalog import spec_to_json
 from rtd_jax.models.network import Network
-from rtd_jax.models.stored import StoredModel, fingerprint
+from rtd_jax.models.stored import ModelLike, StoredModel, fingerprint
 from rtd_jax.nn.attention.choice import compute_for
-from rtd_jax.runs.prepare import Loaded, Sources, stored_or_name
+from rtd_jax.runs.prepare import Sources
 from rtd_jax.runs.report import leaving_report
-from rtd_jax.runs.run import has_begun, open_run, protect_inputs
+from rtd_jax.runs.run import Plan, has_begun, open_run, protect_inputs
 from rtd_jax.runs.task_data import TaskData, predictions_name, read_task_data
 from rtd_jax.runs.task_scores import Scored
 from rtd_jax.storage.folder import Folder, Location
@@ -53,7 +54,7 @@ _CPU_MEMORY = 2**31  # for the activations of a batch
 
 
 def finetune(
-    model: Location | Loaded,
+    model: ModelLike,
     *,
     task: str,
     train: Sources,
@@ -84,12 +85,10 @@ def finetune(
         del changes[key]  # the task chooses it
     kind, folder = task_class(task), Folder(workdir)  # mistakes show before a model is fetched
     find_platform(update(FinetuneConfig(), changes).hardware.platform)
-    source = load_model(stored_or_name(model))
+    source = load_model(model)
     config = update(default_config(task, source.network.spec), kind.defaults_for(source) | changes)
     if earlier := hosts.on_primary(lambda: has_begun(folder)) and read_record(folder):
-        config = as_settled(config, earlier.config)
-        if isinstance(earlier.config, FinetuneConfig) and "train.keep_best" not in changes:
-            config = update(config, {"train.keep_best": earlier.config.train.keep_best})
+        config = resumed_config(folder, earlier, Request(config, tuple(changes)))
     if config.train.sequence_length > source.network.spec.max_positions:
         raise UserError(
             f"train.sequence_length is {config.train.sequence_length}, but {source.name} has only "
@@ -111,8 +110,9 @@ def finetune(
         inputs = _fingerprints(source, task, training[0], held_out[0], config)
 
     tuner, first = _Tuner.of(source, data, config, inputs), config.seed
+    given = tuple(dict.fromkeys([*(earlier.given if earlier else ()), *changes]))
     results = [
-        tuner.run(seed, folder if seed == first else folder / f"seeds/{seed}")
+        tuner.run(seed, folder if seed == first else folder / f"seeds/{seed}", given)
         for seed in range(first, first + config.train.seeds)
     ]
     return results[0] | {"task": task, "data": data.counts} | _over_seeds(results)
@@ -171,7 +171,7 @@ class _Tuner:
         )
         return cls(source, data, config, inputs, objective, batches, trainer)
 
-    def run(self, seed: int, folder: Folder) -> Result:
+    def run(self, seed: int, folder: Folder, given: tuple[str, ...]) -> Result:
         # Each folder holds the run of one seed, so more seeds can be added later.
         config = update(self.config, {"seed": seed, "train.seeds": 1})
         task, trainer, batches = self.data.task, self.trainer, self.batches
@@ -199,12 +199,12 @@ class _Tuner:
             keep_best_by=task.best_by if config.train.keep_best else None,
             evaluates_first=task.scores_before_training,
         )
-        with open_run(folder.location, config) as run:
-            notes = run.earlier.notes if run.earlier else self._notes(task)
+        with open_run(folder.location) as run:
+            notes = run.record.notes if run.record else self._notes(task)
             specs = {"model": spec_to_json(self.objective.model.spec)}
-            record = RunRecord(config, specs, self.inputs, notes)
+            record = RunRecord(config, specs, self.inputs, notes, given)
             weights = self.objective.starting_weights(self.source.network, task.output_bias())
-            state, scores = run.train(job, record, self.source.tokenizer, weights)
+            state, scores = run.train(Plan(record, self.source.tokenizer, job, weights))
 
             # From here on, the model is that of the best epoch.
             checkpoints, params = Checkpoints(folder / "checkpoints"), state.params

@@ -21,7 +21,7 @@ from rtd_jax.inference.predict import in_target_units, predict, read_inputs
 from rtd_jax.inference.score import read_texts, score
 from rtd_jax.inference.trace import trace
 from rtd_jax.models.network import Network
-from rtd_jax.models.stored import StoredModel
+from rtd_jax.models.stored import Loaded, StoredModel
 from rtd_jax.report.notebook import ScoreResult, ScoreResults, TraceResult
 from rtd_jax.runs.evaluate import evaluate
 from rtd_jax.runs.prepare import Sources
@@ -47,7 +47,7 @@ def load(location: Location, *, dtype: Dtype = "float32") -> "Model":
     return Model(load_model(location, dtype))
 
 
-class Model:
+class Model(Loaded):
     """An encoder with its head and its tokenizer. `rtd_jax.load` makes one.
 
     `score`, `embed` and `predict` give a result for each of several inputs, or, for one string,

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from rtd_jax.config.parsing import update
 from rtd_jax.config.settings import DataConfig, PretrainConfig, TokenizerConfig
@@ -17,7 +17,7 @@ from rtd_jax.data.reading.held import as_sources
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import UserError
 from rtd_jax.hub.downloads import fetch
-from rtd_jax.models.stored import StoredModel
+from rtd_jax.models.stored import Loaded, ModelLike
 from rtd_jax.report.progress import counting
 from rtd_jax.storage.folder import Folder, Location
 
@@ -27,17 +27,6 @@ log = logging.getLogger(__name__)
 Sources = Location | Iterable[Any]
 
 _STAMP = "corpus-sources.json"
-
-
-@runtime_checkable
-class Loaded(Protocol):
-    """A `Model`, which is defined above this module."""
-
-    _stored: StoredModel
-
-
-def stored_or_name(model: Location | Loaded) -> Location | StoredModel:
-    return model._stored if isinstance(model, Loaded) else model
 
 
 @contextmanager
@@ -78,7 +67,7 @@ def train_tokenizer(
 
 
 def prepare(
-    sources: Sources, out: Location, *, tokenizer: Location | Loaded | None = None, **reading: Any
+    sources: Sources, out: Location, *, tokenizer: ModelLike | None = None, **reading: Any
 ) -> dict[str, Any]:
     """Tokenizes text into a corpus in `out`. `reading` takes the `data.*` settings but weights.
 
@@ -95,7 +84,7 @@ def prepare(
         return _prepare(_text(names), folder, given or TokenizerConfig(), data)
 
 
-def load_tokenizer(location: Location | Loaded) -> Tokenizer:
+def load_tokenizer(location: ModelLike) -> Tokenizer:
     if isinstance(location, Loaded):
         return location._stored.tokenizer
     name, folder = os.fspath(location), Folder(location)
@@ -136,39 +125,41 @@ def require_tokenizer(
 
 
 def prepare_for_run(
-    sources: Sequence[str],
-    workdir: Folder,
-    config: PretrainConfig,
-    tokenizer: Tokenizer | None,
-    *,
-    started: bool,
+    sources: Sequence[str], workdir: Folder, config: PretrainConfig, tokenizer: Tokenizer | None
 ) -> None:
-    """Makes `workdir/corpus`, unless an earlier start already made it from the same text."""
+    """Makes `workdir/corpus`, unless an earlier start already made it in the same way."""
     if len(config.data.weights) > 1:
         raise UserError(
             "data.weights mixes prepared corpora. Run `rtd prepare` on each part first."
         )
-    out, own = workdir / "corpus", workdir.has(_STAMP)
+    out = workdir / "corpus"
     stamp: dict[str, Any] = {
         "text": describe_sources(sources, config.data),
         "settings": json.dumps([asdict(config.data), asdict(config.tokenizer)]),
         "tokenizer": tokenizer.fingerprint if tokenizer else None,
     }
-    earlier = workdir.read_json(_STAMP) if own else None
-    if started and earlier and earlier["text"] != stamp["text"]:
-        raise UserError(
-            f"The text in {', '.join(sources)} is not the corpus that the run in {workdir} began "
-            f"with (content {earlier['text'][:8]} then, {stamp['text'][:8]} now). To resume on "
-            f"the earlier text, give --data {out}. For a new run, choose another --workdir."
-        )
-    if own and out.has(MANIFEST) and (started or earlier == stamp):
-        return
-    if own:
+    if workdir.has(_STAMP):
+        if out.has(MANIFEST) and workdir.read_json(_STAMP) == stamp:
+            return
         out.remove(MANIFEST)
         out.clear()
     preparing.make_room(out)
     workdir.write_json(_STAMP, stamp)
     _prepare(sources, out, tokenizer or config.tokenizer, replace(config.data, weights=()))
+
+
+def still_has_corpus(sources: Sequence[str], workdir: Folder, config: DataConfig) -> bool:
+    """Whether a run that has begun holds the corpus of these sources. Other text is refused."""
+    if not workdir.has(_STAMP):
+        return False
+    then, now = workdir.read_json(_STAMP)["text"], describe_sources(sources, config)
+    if then != now:
+        raise UserError(
+            f"The text in {', '.join(sources)} is not the corpus that the run in {workdir} began "
+            f"with (content {then[:8]} then, {now[:8]} now). To resume on the earlier text, give "
+            f"--data {workdir}/corpus. For a new run, choose another --workdir."
+        )
+    return (workdir / "corpus").has(MANIFEST)
 
 
 def _settings(reading: dict[str, Any], unused: set[str]) -> DataConfig:

@@ -10,11 +10,11 @@ import jax
 from rtd_jax.checkpoints import workdir
 from rtd_jax.checkpoints.arrays import is_within_reach
 from rtd_jax.checkpoints.metrics import MetricsLine, MetricsLog, without_nan
-from rtd_jax.checkpoints.saving import Checkpoints
+from rtd_jax.checkpoints.resuming import require_same_inputs
+from rtd_jax.checkpoints.saving import Checkpoints, store
 from rtd_jax.checkpoints.versions import keep_versions
 from rtd_jax.checkpoints.workdir import RunRecord
-from rtd_jax.config.combinations import as_settled
-from rtd_jax.config.settings import PretrainConfig, RunConfig
+from rtd_jax.config.settings import PretrainConfig
 from rtd_jax.data.batch import Params
 from rtd_jax.data.corpus import is_corpus
 from rtd_jax.data.reading.files import find_files
@@ -27,7 +27,6 @@ from rtd_jax.runs.report import leaving_report
 from rtd_jax.storage.folder import Folder, Location
 from rtd_jax.storage.lock import locked
 from rtd_jax.training import hosts
-from rtd_jax.training.devices import find_platform
 from rtd_jax.training.loop import Loop, TrainingJob
 from rtd_jax.training.optimizer import Schedule
 from rtd_jax.training.profiling import ProfileWindow
@@ -36,10 +35,19 @@ from rtd_jax.training.step import TrainState
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Plan:
+    """A run with everything decided. A new run makes it, and a resumed one reads it."""
+
+    record: RunRecord
+    tokenizer: Tokenizer
+    job: TrainingJob
+    weights: Params | None  # in place of fresh ones, until there is a checkpoint
+
+
 @contextmanager
-def open_run(location: Location, config: RunConfig) -> Iterator["Run"]:
-    """Takes a workdir for this run alone. It refuses one that holds another recipe's run."""
-    find_platform(config.hardware.platform)
+def open_run(location: Location) -> Iterator["Run"]:
+    """Takes a workdir for this run alone. The hosts must have joined each other."""
     folder = Folder(location)
     if jax.process_count() > 1 and not is_within_reach(folder):
         raise UserError(
@@ -59,12 +67,11 @@ def open_run(location: Location, config: RunConfig) -> Iterator["Run"]:
                 raise UserError(f"Cannot write in the workdir {folder}: {error}.") from None
             return has_begun(folder)
 
-        earlier = None
+        record = None
         if hosts.on_primary(take):
             _require_shared(folder, "config.json")
-            earlier = workdir.read_record(folder)
-            workdir.require_same_recipe(folder, earlier, as_settled(config, earlier.config))
-        yield Run(folder, earlier, checks[0] if checks else lambda: None)
+            record = workdir.read_record(folder)
+        yield Run(folder, record, checks[0] if checks else lambda: None)
 
 
 def has_begun(folder: Folder) -> bool:
@@ -82,37 +89,21 @@ def protect_inputs(location: Location, sources: Iterable[str]) -> None:
 @dataclass(frozen=True)
 class Run:
     folder: Folder
-    earlier: RunRecord | None  # of the run that is being resumed
+    record: RunRecord | None  # of the run that it holds already
     check_lock: Callable[[], None]
 
-    def train(
-        self,
-        job: TrainingJob,
-        record: RunRecord,
-        tokenizer: Tokenizer,
-        weights: Params | None,
-    ) -> tuple[TrainState, MetricsLine]:
-        """Trains from the last sound checkpoint, or else from `weights` over fresh weights.
-
-        Gives the final state and its held-out figures.
-        """
-        if self.earlier:
-            workdir.require_same_inputs(self.folder, self.earlier, record)
+    def train(self, plan: Plan) -> tuple[TrainState, MetricsLine]:
+        """Trains from the last sound checkpoint. Gives the last state, and its held-out figures."""
+        job, trainer, primary = plan.job, plan.job.trainer, hosts.is_primary()
         checkpoints = Checkpoints(self.folder / "checkpoints", job.config.checkpoint.keep)
-        step = hosts.on_primary(lambda: checkpoints.latest_sound(tidy=True))
-        hosts.on_primary(lambda: self._describe(record, tokenizer))
-        self.require_shared("config.json")
+        step = self.describe(plan.record, plan.tokenizer)
+        if trainer.frozen and step is None:
+            store(self.folder / "references", trainer.frozen["references"])
 
-        trainer, primary = job.trainer, hosts.is_primary()
-        if (warmup := trainer.schedule.warmup_steps) > trainer.steps / 2:
-            log.warning(
-                f"The warm-up has {warmup:,} steps and the whole run {trainer.steps:,}, so the "
-                "learning rate stays far below its setting. Lower optimizer.warmup_steps."
-            )
         reporting = leaving_report(self.folder) if primary else nullcontext()
         with reporting, trainer.explaining_memory(), ExitStack() as stack:
             if step is None:
-                state = trainer.init(job.config.seed, weights)
+                state = trainer.init(job.config.seed, plan.weights)
             else:
                 shardings = trainer.layout.shardings(trainer.shapes)
                 state = checkpoints.restore(step, trainer.shapes, shardings)
@@ -131,20 +122,32 @@ class Run:
         """Checks that every host sees a file that the primary one has written."""
         _require_shared(self.folder, name)
 
-    def _describe(self, record: RunRecord, tokenizer: Tokenizer) -> None:
-        """Writes the record, and the tokenizer unless a checkpoint already relies on it."""
-        workdir.write_record(self.folder, record)
-        keep_versions(self.folder, resumes=bool(self.earlier))
-        stored = self.folder / "tokenizer"
-        if not self.earlier or not stored.files():
-            stored.path.mkdir(parents=True, exist_ok=True)
-            tokenizer.save(stored.path)
-            stored.push_all()
+    def describe(self, record: RunRecord, tokenizer: Tokenizer) -> int | None:
+        """Writes down what the run is. Gives the step of its last sound checkpoint, if any."""
+        if self.record:
+            require_same_inputs(self.folder, self.record, record)
+
+        def write() -> int | None:
+            step = Checkpoints(self.folder / "checkpoints").latest_sound(tidy=True)
+            workdir.write_record(self.folder, record)
+            keep_versions(self.folder, resumes=step is not None)
+            if step is None:
+                (self.folder / "references").clear()
+            if step is None or not (self.folder / "tokenizer").files():
+                stored = self.folder / "tokenizer"
+                stored.path.mkdir(parents=True, exist_ok=True)
+                tokenizer.save(stored.path)
+                stored.push_all()
+            return step
+
+        step = hosts.on_primary(write)
+        self.require_shared("config.json")
+        return step
 
     def _announce_resume(self, job: TrainingJob, step: int) -> None:
         steps = job.trainer.steps
         log.info(f"Resuming from step {step}." if step < steps else "This run is complete.")
-        earlier = self.earlier and self.earlier.config
+        earlier = self.record and self.record.config
         planned = earlier.train.steps if isinstance(earlier, PretrainConfig) else steps
         if planned != steps:
             old, new = (Schedule.of(job.config.optimizer, n).rate(step) for n in (planned, steps))

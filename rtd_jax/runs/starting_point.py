@@ -1,189 +1,172 @@
-"""Where pre-training starts: its corpora and, with `--init`, a model fitted to their tokens."""
+"""Where pre-training starts: decided from the request for a new run, and read for a resumed one."""
 
 import logging
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
-
 from rtd_jax.checkpoints.metadata import Metadata
+from rtd_jax.checkpoints.resuming import resumed_config
+from rtd_jax.checkpoints.saving import read_references
 from rtd_jax.checkpoints.workdir import RunRecord
-from rtd_jax.config.settings import PretrainConfig
-from rtd_jax.data import preparing, tokenizer_training, transfer
+from rtd_jax.config.parsing import update
+from rtd_jax.config.request import Request
+from rtd_jax.config.settings import PretrainConfig, TokenizerConfig
 from rtd_jax.data.batch import Params
-from rtd_jax.data.corpus import Corpus
-from rtd_jax.data.reading import ReadLog, read_documents
+from rtd_jax.data.corpus import Corpus, is_corpus
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import UserError
 from rtd_jax.inference.loading import load_model, stored_networks
-from rtd_jax.models.stored import StoredModel, fingerprint
+from rtd_jax.models.catalog import spec_to_json
+from rtd_jax.models.stored import ModelLike, StoredModel, fingerprint
 from rtd_jax.models.vocabulary import with_tokenizer
 from rtd_jax.objectives.catalog import fresh_networks, objective_class
-from rtd_jax.objectives.objective import Networks
-from rtd_jax.runs.prepare import (
-    Loaded,
-    load_tokenizer,
-    open_corpora,
-    prepare_for_run,
-    require_tokenizer,
-    stored_or_name,
-)
+from rtd_jax.objectives.generators import generator_kind
+from rtd_jax.objectives.objective import Networks, continued
+from rtd_jax.runs import budget
+from rtd_jax.runs.corpora import new_corpora, resumed_corpora, training_batches
 from rtd_jax.runs.run import Run
-from rtd_jax.storage.folder import Location
-from rtd_jax.training import hosts
 
 log = logging.getLogger(__name__)
 
-_WORDS_SAMPLE = 50_000_000  # characters in which words are counted
+_LONG_RUN = 1000  # steps
 
 
-class Models(NamedTuple):
-    """What `--init` and `--init-generator` name."""
+class Inputs(NamedTuple):
+    """What `--data`, `--init` and `--init-generator` name."""
 
-    model: StoredModel | None = None
-    generator: StoredModel | None = None
-
-    @property
-    def first(self) -> StoredModel | None:
-        return self.model or self.generator
+    sources: list[str]
+    model: ModelLike | None
+    generator: ModelLike | None
 
 
-class StartingPoint(NamedTuple):
+@dataclass(frozen=True)
+class StartingPoint:
+    recipe: PretrainConfig
+    given: tuple[str, ...]
     corpora: list[Corpus]
     networks: Networks
-    weights: Params | None  # None from scratch, and once the run has a checkpoint of its own
-    fingerprint: str
     notes: Metadata
+    references: Params
+    weights: Params | None  # None from scratch, and once the run has a checkpoint of its own
+    fingerprint: str  # of those weights
+    awaits_timing: bool = False  # to turn its minutes into steps. All else is decided
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.corpora[0].tokenizer
+
+    @property
+    def record(self) -> RunRecord:
+        inputs = {
+            "tokenizer": self.tokenizer.fingerprint,
+            "corpus": ", ".join(corpus.train.fingerprint for corpus in self.corpora),
+            "init": self.fingerprint,
+        }
+        specs = {name: spec_to_json(spec) for name, spec in self.networks.specs.items()}
+        notes = replace(self.notes, steps=self.recipe.train.steps)
+        return RunRecord(self.recipe, specs, inputs, notes, self.given)
 
 
-def load_models(
-    earlier: RunRecord | None, recipe: PretrainConfig, *given: Location | Loaded | None
-) -> Models:
-    """A resumed run fetches nothing, unless it is given other names, which must then be checked."""
-    models = [stored_or_name(each) if each else None for each in given]
-    if earlier:
-        known = earlier.notes.init, earlier.notes.init_generator
-        if [str(x).rstrip("/") for x in known] == [str(x).rstrip("/") for x in models]:
-            return Models()
-    samples = recipe.generator.kind in ("trained", "frozen")
-    return Models(*(load_model(each, with_generator=samples) if each else None for each in models))
-
-
-def starting_point(
-    run: Run, recipe: PretrainConfig, sources: list[str], models: Models
-) -> StartingPoint:
-    earlier, first = run.earlier, models.first
-    if not first and not earlier and recipe.generator.kind == "frozen":
+def new_start(run: Run, request: Request[PretrainConfig], inputs: Inputs) -> StartingPoint:
+    # The settings, which follow from the model and the budget.
+    model, generator = _load(request.config, inputs)
+    first = model or generator
+    if not first and generator_kind(request.config).must_be_given:
         raise UserError("generator.kind=frozen needs a masked language model as --init-generator.")
-    corpora, report = _corpora(run, recipe, sources, first)
+    recipe = budget.settled(_with_transfer(request, inputs), model, first)
+    if model:  # now, not after the text has been prepared
+        Networks({"model": model.network.spec}).require_positions(recipe.train.sequence_length)
+
+    # The text, and the networks, in the same tokens.
+    corpora, comparison = new_corpora(run, recipe, inputs.sources, first)
     tokenizer = corpora[0].tokenizer
-    if earlier and not first and (earlier.notes.init or earlier.notes.init_generator):
-        networks = stored_networks(run.folder, earlier)
-        return StartingPoint(corpora, networks, None, earlier.inputs["init"], earlier.notes)
-    if not first:
-        made_here = corpora[0].train.folder.path == run.folder.path / "corpus"
-        made_here &= not recipe.tokenizer.source
-        given = earlier.notes.given_tokenizer if earlier else not made_here
-        notes = Metadata(given_tokenizer=given, trained_positions=1)
-        networks = fresh_networks(recipe, tokenizer.vocabulary.size)
-        return StartingPoint(corpora, networks, None, "none", notes)
+    model, generator = (x and with_tokenizer(x, tokenizer) for x in (model, generator))
+    networks, weights = _networks(recipe, tokenizer, model, generator)
 
-    fitted = [x and (with_tokenizer(x, tokenizer) if _changes(recipe) else x) for x in models]
-    networks, weights = objective_class(recipe).from_pretrained(recipe, *fitted)
-    init, generator = (each.name if each else None for each in models)
-    # A frozen generator alone leaves the encoder to start from scratch.
-    known = models.model.metadata if models.model else Metadata(trained_positions=1)
-    notes = Metadata(
-        trained_positions=known.trained_positions,
-        hub_name=known.hub_name,
-        hub_commit=known.hub_commit,
-        pooling=known.pooling,
-        given_tokenizer=True,
-        init=init,
-        init_generator=generator,
-        vocabulary=earlier.notes.vocabulary if earlier else report,
+    # What the workdir will say of them.
+    own_corpus = corpora[0].train.folder.path == run.folder.path / "corpus"
+    notes = replace(
+        model.metadata if model else Metadata(trained_positions=1),
+        given_tokenizer=bool(first or recipe.tokenizer.source or not own_corpus),
+        init=model.name if model else None,
+        init_generator=generator.name if generator else None,
+        base_model=None,
+        best_step=None,
+        embeddings=networks.embeddings,
+        vocabulary=comparison,
     )
-    return StartingPoint(corpora, networks, weights, fingerprint(weights), notes)
+    recipe = _with_given_tokenizer(recipe, tokenizer) if notes.given_tokenizer else recipe
+    references = {}
+    if recipe.train.steps != 0:
+        networks.require_positions(length := recipe.train.sequence_length)
+        objective = objective_class(recipe)(recipe, networks, tokenizer.vocabulary)
+        encoder = continued(model.network, model, recipe) if model else None
+        references = objective.references(encoder)
+        notes = objective.annotated(notes.after_pretraining(length))
+    if model and (recipe.train.steps or 0) >= _LONG_RUN and "train.steps" not in request.given:
+        steps = budget.within_text(recipe.train.steps, training_batches(recipe, corpora))
+        recipe = budget.with_steps(recipe, steps)  # the recipe's were meant for far more text
+    digest, timed = fingerprint(weights) if weights else "none", bool(recipe.train.minutes)
+    return StartingPoint(
+        recipe, request.given, corpora, networks, notes, references, weights, digest, timed
+    )
 
 
-def _changes(recipe: PretrainConfig) -> bool:
-    return recipe.tokenizer.transfer != "keep"
+def resumed_start(
+    run: Run, record: RunRecord, request: Request[PretrainConfig], inputs: Inputs
+) -> StartingPoint:
+    """It fetches no model, unless it is given other names, whose weights must then be the same."""
+    recipe, notes = resumed_config(run.folder, record, request), record.notes
+    corpora, digest = resumed_corpora(run, recipe, inputs.sources), record.inputs["init"]
+    names = [str(x).rstrip("/") for x in (notes.init, notes.init_generator, *inputs[1:])]
+    if any(inputs[1:]) and names[:2] != names[2:]:
+        tokenizer = corpora[0].tokenizer
+        models = (x and with_tokenizer(x, tokenizer) for x in _load(recipe, inputs))
+        digest = fingerprint(_networks(recipe, tokenizer, *models)[1] or {})
+    given = tuple(dict.fromkeys(record.given + request.given[1:]))
+    networks, references = stored_networks(run.folder, record), read_references(run.folder)
+    return StartingPoint(recipe, given, corpora, networks, notes, references, None, digest)
 
 
-def _corpora(
-    run: Run, recipe: PretrainConfig, sources: list[str], model: StoredModel | None
-) -> tuple[list[Corpus], dict[str, float] | None]:
-    """The corpora and, if they were made for a model just now, how its tokenizer compares."""
-    own = recipe.tokenizer.source
-    if corpora := open_corpora(sources):
-        tokenizer, owner = corpora[0].tokenizer, sources[0]
-        if model and not _changes(recipe):
-            tokenizer, owner = model.tokenizer, model.name
-        elif own and not run.earlier:
-            tokenizer, owner = load_tokenizer(own), own
-        elif model and tokenizer.fingerprint == model.tokenizer.fingerprint:
-            raise UserError(
-                f"tokenizer.transfer is {recipe.tokenizer.transfer}, but {owner} is already cut "
-                f"into the tokens of {model.name}. Give the text itself as --data."
-            )
-        require_tokenizer(corpora, sources, tokenizer, owner)
-        log.info(
-            f"Using the prepared corpus as it is, with its {tokenizer.vocabulary.size:,} "
-            "kinds of token. Of the settings tokenizer.* and data.*, only data.weights applies."
+def _load(recipe: PretrainConfig, inputs: Inputs) -> list[StoredModel | None]:
+    wanted = generator_kind(recipe).stands_apart or recipe.train.steps == 0
+    return [load_model(each, with_generator=wanted) if each else None for each in inputs[1:]]
+
+
+def _with_transfer(request: Request[PretrainConfig], inputs: Inputs) -> Request[PretrainConfig]:
+    """What becomes of the model's vocabulary, where the recipe leaves that open."""
+    settings = request.config.tokenizer
+    if not (inputs.model or inputs.generator) and settings.transfer != "keep":
+        raise UserError(
+            "This recipe adapts a released model: name one with --init MODEL. To train from "
+            "scratch, use a recipe such as tiny, in which tokenizer.transfer is keep."
         )
-        return corpora, None
-
-    def prepare() -> dict[str, float] | None:
-        sample, tokenizer = [], None
-        if run.earlier and run.folder.has("tokenizer/tokenizer_config.json"):
-            tokenizer = load_tokenizer(str(run.folder))
-        elif own:
-            tokenizer = load_tokenizer(own)
-        if model and not run.earlier:
-            texts = (each.text for each in read_documents(sources, recipe.data, ReadLog()))
-            sample = tokenizer_training.draw_sample(texts, _WORDS_SAMPLE)
-        if model and not tokenizer:
-            tokenizer = _transferred(model.tokenizer, sources, sample, recipe)
-        prepare_for_run(sources, run.folder, recipe, tokenizer, started=bool(run.earlier))
-        if not (model and sample):
-            return None
-        new = tokenizer or load_tokenizer(str(run.folder / "corpus"))
-        return _compare(model.tokenizer, new, sample, recipe.tokenizer.transfer)
-
-    report = hosts.on_primary(prepare)
-    run.require_shared("corpus/corpus.json")
-    corpora = [Corpus.open(run.folder / "corpus")]
-    if model and not _changes(recipe):
-        require_tokenizer(corpora, [f"{run.folder}/corpus"], model.tokenizer, model.name)
-    return corpora, report
+    usual = "replace" if settings.source else "keep" if is_corpus(inputs.sources[0]) else "extend"
+    config = update(request.config, {"tokenizer.transfer": settings.transfer or usual})
+    return replace(request, config=config)
 
 
-def _transferred(
-    old: Tokenizer, sources: list[str], sample: list[str], recipe: PretrainConfig
-) -> Tokenizer | None:
-    """None asks for a new tokenizer, as from scratch."""
-    if recipe.tokenizer.transfer == "trim":
-        used = np.zeros(old.vocabulary.size, bool)
-        passages = read_documents(sources, recipe.data, ReadLog())
-        for ids, _ in preparing.encode_passages(passages, old):
-            used[ids] = True
-        return transfer.trim(old, used)
-    if recipe.tokenizer.transfer == "extend":
-        return transfer.extend(old, sample, recipe.tokenizer.new_words)
-    return None if _changes(recipe) else old
+def _networks(
+    recipe: PretrainConfig,
+    tokenizer: Tokenizer,
+    model: StoredModel | None,
+    generator: StoredModel | None,
+) -> tuple[Networks, Params | None]:
+    if model and recipe.train.steps == 0:  # only its vocabulary changes, so it stays as it is
+        other = generator and (generator.generator or generator.network)
+        parts = {"transferred": model.network, "generator": other or model.generator}
+        weights = {name: part.params for name, part in parts.items() if part}
+        weights |= {"correction": model.correction} if model.correction else {}
+        return Networks({name: part.spec for name, part in parts.items() if part}), weights
+    if model or generator:
+        return objective_class(recipe).from_pretrained(recipe, model, generator)
+    return fresh_networks(recipe, tokenizer.vocabulary.size), None
 
 
-def _compare(old: Tokenizer, new: Tokenizer, sample: list[str], change: str) -> dict[str, float]:
-    texts = tokenizer_training.draw_sample(sample, tokenizer_training.REPORT_SAMPLE)
-    words = tokenizer_training.count_words(texts)
-    before, after = (sum(map(len, each.encode(texts))) / words for each in (old, new))
-    log.info(
-        f"With tokenizer.transfer={change}, the vocabulary goes from {old.vocabulary.size:,} "
-        f"tokens to {new.vocabulary.size:,}, and the text from {before:.2f} tokens per word to "
-        f"{after:.2f}."
-    )
-    return {
-        "vocab_size_before": old.vocabulary.size,
-        "vocab_size": new.vocabulary.size,
-        "tokens_per_word_before": before,
-        "tokens_per_word": after,
-    }
+def _with_given_tokenizer(recipe: PretrainConfig, tokenizer: Tokenizer) -> PretrainConfig:
+    """The settings as they truly are, for the record."""
+    usual, asked, found = (vars(x) for x in (TokenizerConfig(), recipe.tokenizer, tokenizer.config))
+    unmet = [f"tokenizer.{k}={asked[k]}" for k in found if asked[k] not in (usual[k], found[k])]
+    if unmet and recipe.tokenizer.transfer == "keep":
+        log.warning(f"{' and '.join(unmet)}: no effect, since the tokenizer is {tokenizer.name}.")
+    return replace(recipe, tokenizer=replace(recipe.tokenizer, **found))

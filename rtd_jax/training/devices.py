@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
-from rtd_jax.config.combinations import AnyRunConfig
 from rtd_jax.config.recipes import with_profile
+from rtd_jax.config.request import AnyRunConfig
 from rtd_jax.errors import UserError
 from rtd_jax.training import hosts
 

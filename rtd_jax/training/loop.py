@@ -46,6 +46,9 @@ class TrainingJob:
     keep_best_by: str | None = None  # a held-out score, or "loss": its best step is kept
     evaluates_first: bool = False  # before any training
 
+    def figures(self, state: TrainState) -> MetricsLine:
+        return self.evaluate(state.params | self.trainer.frozen)
+
 
 class Monitor(Protocol):
     def advance(self, step: int) -> None: ...
@@ -90,9 +93,6 @@ class Loop:
                 self._best = on_primary(lambda: self._stored_best(step))
             if job.evaluates_first and not step:
                 self._evaluate(step, state)
-            if not trainer.steps and on_all(not self.checkpoints.steps()):  # it only transfers
-                self._save(step, state, lasting=False)
-                self._await_saves()
             while step < trainer.steps:
                 self.profile.reach(step, state)
                 batches = [job.batches(each, rows) for each in self._next_call(step)]
@@ -123,7 +123,7 @@ class Loop:
                     break
         if step < trainer.steps:
             raise Interrupted(step, self._signal or signal.SIGTERM)
-        return state, heldout or self._sound({"step": step} | job.evaluate(state.params))
+        return state, heldout or self._sound({"step": step} | job.figures(state))
 
     def _next_call(self, step: int) -> range:
         """Several steps at once where nothing falls due among them, and otherwise one."""
@@ -196,7 +196,7 @@ class Loop:
 
     def _evaluate(self, step: int, state: TrainState) -> MetricsLine:
         began = time.monotonic()
-        figures = self.job.evaluate(state.params)
+        figures = self.job.figures(state)
         self._interval.began += time.monotonic() - began  # or it would count as slow training
         if self.metrics:
             line = {"step": step, "split": "heldout"} | figures

@@ -13,13 +13,16 @@ Sums = dict[str, Array]
 class LossOutput(NamedTuple):
     """The result of one pass over some of a batch's rows."""
 
-    loss: Array  # these rows' share of the whole batch's loss
+    loss: Array | float  # these rows' share of the whole batch's loss
     sums: Sums  # scalars that add up over rows, from which `summarize` makes metrics
     intermediates: Any = None  # intermediate arrays, for evaluation and tracing
 
 
 class Objective(Protocol):
-    """`keys` always holds one PRNG key for each row."""
+    """`keys` always holds one PRNG key for each row.
+
+    `params` may have "references": frozen weights, which are no part of the train state.
+    """
 
     @property
     def whole_batch(self) -> bool:

@@ -102,8 +102,8 @@ class DeviceLayout:
             step = partial(step, spread=self._spread_rows)
         layout = self.shardings(state)
         return jax.jit(
-            self._exactly(step),
-            in_shardings=(layout, self.by_rows),
+            self._exactly(_with_references(step)),
+            in_shardings=(layout, self.by_rows, None),
             out_shardings=(layout, self.whole),
             donate_argnums=0,
             compiler_options=compiler_options(),
@@ -111,23 +111,25 @@ class DeviceLayout:
 
     def compile_step(
         self, step: Callable[..., Any], state: TrainState
-    ) -> Callable[[TrainState, StepInput], Any]:
-        """The step, as a function of the placed state and this host's rows."""
+    ) -> Callable[[TrainState, StepInput, Params], Any]:
+        """The step, as a function of the placed state, this host's rows and placed references."""
         # `jax.pmap` takes no compiler options, and across hosts it copies the state on every call.
         if self.mode != "pmap" or self.devices == 1 or jax.process_count() > 1:
             jitted = self.jit_step(step, state)
-            return lambda state, inputs: jitted(state, self.place_rows(inputs))
+            return lambda state, inputs, frozen: jitted(state, self.place_rows(inputs), frozen)
         pmapped = jax.pmap(
-            self._exactly(partial(step, spread=self._sum_shares)),
+            self._exactly(_with_references(partial(step, spread=self._sum_shares))),
             AXIS,
-            in_axes=(None, 0),
+            in_axes=(None, 0, None),
             out_axes=None,
             devices=list(self.mesh.devices.flat),
             donate_argnums=0,
         )
-        return lambda state, inputs: pmapped(
-            state, jax.tree.map(lambda x: x.reshape(self.devices, -1, *x.shape[1:]), inputs)
-        )
+
+        def by_device(rows: np.ndarray) -> np.ndarray:
+            return rows.reshape(self.devices, -1, *rows.shape[1:])
+
+        return lambda state, inputs, frozen: pmapped(state, jax.tree.map(by_device, inputs), frozen)
 
     def compile_forward(self, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         """`function(params, rows)` gives sums, and arrays with an entry for each row.
@@ -166,12 +168,22 @@ class DeviceLayout:
             function, mesh=self.mesh, in_specs=specs, out_specs=out_specs, check_vma=False
         )
 
-    def _exactly(self, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        def step(state: Any, rows: Any) -> Any:
+    def _exactly(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def step(*arguments: Any) -> Any:
             with precision_of(self.dtype):
-                return function(state, rows)
+                return function(*arguments)
 
         return step
+
+
+def _with_references(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Frozen weights stand among the parameters for the length of a call, and are never donated."""
+
+    def call(state: TrainState, inputs: StepInput, frozen: Params) -> Any:
+        new, report = step(state._replace(params=state.params | frozen), inputs)
+        return new._replace(params={name: new.params[name] for name in state.params}), report
+
+    return call
 
 
 def _identity(x: jax.Array) -> jax.Array:

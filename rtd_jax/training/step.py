@@ -176,7 +176,8 @@ class TrainStep:
         return direction(self.optimizer, {name: own for name, own in self.groups.items() if own})
 
     def trained(self, params: Params) -> Params:
-        return {name: part for name, part in params.items() if self.groups.get(name, True)}
+        groups = {"references": None, **self.groups}
+        return {name: part for name, part in params.items() if groups.get(name, True)}
 
 
 def _microbatches(count: int, arrays: Any) -> Any:

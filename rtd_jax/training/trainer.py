@@ -50,12 +50,14 @@ class Trainer:
         microbatch_size: int | None = None,
         steps_per_call: int = 1,
         groups: Mapping[str, OptimizerConfig | None] | None = None,
+        references: Params | None = None,
     ) -> None:
         each = rows_per_device(rows, layout.devices)
         self.microbatch_size = largest_divisor(each, microbatch_size or each)
         self.objective, self.layout, self.rows = objective, layout, rows
         self.schedule = Schedule.of(optimizer, steps)  # it may be changed without compiling again
         self.steps_per_call = steps_per_call
+        self.frozen: Params = {"references": layout.place(references)} if references else {}
         self.function = TrainStep(objective, optimizer, each // self.microbatch_size, groups or {})
         self.shapes: TrainState = jax.eval_shape(self.function.init, 0)
         self._init = jax.jit(
@@ -91,9 +93,9 @@ class Trainer:
         rows = np.arange(own.start, own.stop, dtype=np.int32)
         inputs = StepInput.of(batches[0], rows, request, self.schedule)
         if len(batches) == 1:
-            return self._step(state, inputs)
+            return self._step(state, inputs, self.frozen)
         stacked = jax.tree.map(lambda *arrays: np.stack(arrays, axis=1), *batches)
-        return self._several(state, inputs._replace(batch=stacked))
+        return self._several(state, inputs._replace(batch=stacked), self.frozen)
 
     @staticmethod
     def read(report: StepReport) -> Sequence[StepReport]:

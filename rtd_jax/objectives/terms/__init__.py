@@ -1,0 +1,12 @@
+"""The terms that a loss can have, a file for each."""
+
+from rtd_jax.objectives.objective import PretrainObjective, Term
+from rtd_jax.objectives.terms.anchor import Anchor
+from rtd_jax.objectives.terms.correction import Correction
+
+# Each of these joins a loss when `objective.NAME_weight` is above 0.
+OPTIONAL_TERMS: list[type[Term]] = [Correction, Anchor]
+
+
+def optional_terms(objective: PretrainObjective) -> list[Term]:
+    return [term for kind in OPTIONAL_TERMS if (term := kind(objective)).weight]
