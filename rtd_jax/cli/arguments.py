@@ -177,14 +177,14 @@ def _add_data(sub: argparse.ArgumentParser) -> None:
 
 
 def _add_reading(sub: argparse.ArgumentParser) -> Any:
-    group = sub.add_argument_group(
-        "reading", "All are detected. A message asks when one is needed."
-    )
+    group = sub.add_argument_group("reading", "A message asks when one of these is needed.")
     group.add_argument("--format", choices=get_args(Format))
-    group.add_argument("--encoding", metavar="NAME", help="such as utf-8 or cp1254")
+    group.add_argument("--encoding", metavar="NAME", help="if not UTF-8; such as cp1252")
     group.add_argument("--delimiter", metavar="CHARACTER", help="between the cells of a table")
+    group.add_argument("--quotes", choices=("cells", "text"), help="what a table's quotes are")
     group.add_argument("--tfds-dir", metavar="DIR", help="where TFDS data sets are prepared")
     group.add_argument("--text-field", metavar="NAME", help="the column or field with the text")
+    group.add_argument("--ignore-fields", metavar="NAME,...", help="columns to pass over")
     return group
 
 

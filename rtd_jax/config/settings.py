@@ -150,8 +150,10 @@ class ReadConfig:
     format: Format = "auto"
     encoding: str | None = None
     delimiter: str | None = None
+    quotes: Literal["auto", "cells", "text"] = "auto"  # whether they enclose cells
     tfds_dir: str | None = None
     text_field: str | None = None
+    ignore_fields: str | None = None  # with commas between them
 
 
 @dataclass(frozen=True)

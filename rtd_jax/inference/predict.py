@@ -1,6 +1,7 @@
 """Predictions of a model that has a task head, whether fine-tuned here or elsewhere."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import asdict, replace
 from itertools import islice
 
@@ -13,6 +14,7 @@ from rtd_jax.inference.forward import BatchWatcher, Forward
 from rtd_jax.models.stored import StoredModel
 from rtd_jax.tasks.catalog import TASKS, task_name
 from rtd_jax.tasks.examples import Example
+from rtd_jax.tasks.glue import GLUE
 from rtd_jax.tasks.task import EncodedExample, Outputs, Prediction, Task, report_truncation
 
 # A text; a pair, or a question and its context; a sentence's words; or what `read_inputs` gives.
@@ -83,9 +85,16 @@ def run_cases(
 def decode_cases(
     task: Task, cases: Sequence[EncodedExample], outputs: Sequence[Outputs]
 ) -> list[Prediction]:
-    """Each prediction, with its example's id if that has one."""
+    """Each prediction, with its example's id if that has one. An empty input gets no label."""
+
+    def decode(case: EncodedExample, output: Outputs) -> Prediction:
+        empty = case.example.target is None and not all(map(str.strip, case.example.texts))
+        if empty and task.no_prediction and task.spec.name not in GLUE:  # its server wants one
+            return deepcopy(task.no_prediction)
+        return task.decode(case, output)
+
     return [
-        ({} if case.example.id is None else {"id": case.example.id}) | task.decode(case, output)
+        ({} if case.example.id is None else {"id": case.example.id}) | decode(case, output)
         for case, output in zip(cases, outputs, strict=True)
     ]
 

@@ -1,13 +1,13 @@
 """Reads texts of any length through windows, and says how plausible they are."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from rtd_jax.config.settings import DataConfig, ReadConfig
+from rtd_jax.config.settings import ReadConfig
 from rtd_jax.data import reading
 from rtd_jax.data.pieces import Piece
 from rtd_jax.data.reading.decoding import nfc, places_in
@@ -92,7 +92,7 @@ def _score(
 def read_texts(source: str, config: ReadConfig) -> Iterator[str]:
     """The text of every line or record of a source."""
     log = reading.ReadLog()
-    yield from reading.read_texts(source, DataConfig(**asdict(config)), log)
+    yield from reading.read_texts(source, config, log)
     log.report()
 
 

@@ -66,7 +66,11 @@ def read_task_data(
         return cases
 
     _require_distinct_outputs(name, test)
-    examples, spec = read(train, kind.new_spec(name, config, model), kind.read_training)
+    spec = kind.new_spec(name, config, model)
+    if earlier:  # a run goes on with the columns that it began with
+        settled = ("text_fields", "label_field", "label_separator", "columns")
+        spec = replace(spec, **{field: getattr(earlier, field) for field in settled})
+    examples, spec = read(train, spec, kind.read_training)
     task = kind(spec, tokenizer).fit(examples)
     if earlier:  # a tagger that began without word rules goes on without them
         task = replace(task, spec=replace(task.spec, word_rules=earlier.word_rules))

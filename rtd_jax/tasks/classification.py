@@ -4,21 +4,22 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
 from rtd_jax.checkpoints.metadata import TaskSpec
 from rtd_jax.config.settings import TaskConfig
 from rtd_jax.data.reading import ReadLog
+from rtd_jax.data.reading.roles import LABEL
 from rtd_jax.errors import UserError
+from rtd_jax.tasks.cells import label_key, list_items, spell_label
 from rtd_jax.tasks.examples import (
     Example,
     distinct_labels,
-    label_key,
-    spell_label,
+    refuse_joined_labels,
+    refuse_missing_marks,
     unknown_label,
-    warn_of_odd_labels,
 )
 from rtd_jax.tasks.glue import GLUE
 from rtd_jax.tasks.metrics import classification_scores
@@ -36,21 +37,28 @@ class Classification(Task):
     head = "sequence_classification"
     problem_type = "single_label_classification"
     summary = "text classifier"
+    no_prediction: ClassVar = {"label": None, "probabilities": {}}
 
     @classmethod
     def read(
         cls, source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog, *, labelled: bool
     ) -> tuple[list[Example], TaskSpec]:
-        examples, spec = read_rows(source, spec, config, log, labelled=labelled)
+        training = not spec.text_fields
+        examples, spec = read_rows(source, spec, config, log, LABEL, labelled=labelled)
         if all(example.target is None for example in examples):
             return examples, spec
         glue = GLUE.get(spec.name)
         aliases = dict(zip(glue.other_labels, glue.labels, strict=True)) if glue else {}
-        labels = (spell_label(example.target, example.origin) for example in examples)
-        return [
+        labels = (spell_label(list_items(x.target) or x.target, x.origin) for x in examples)
+        examples = [
             example._replace(target=aliases.get(label_key(label), label))
             for example, label in zip(examples, labels, strict=True)
-        ], spec
+        ]
+        if training:
+            origins = {example.target: example.origin for example in reversed(examples)}
+            refuse_missing_marks(origins)
+            refuse_joined_labels(origins)
+        return examples, spec
 
     def fit(self, examples: Sequence[Example]) -> Self:
         if glue := GLUE.get(self.spec.name):
@@ -61,7 +69,6 @@ class Classification(Task):
                 f"Every example in {file} has the label {labels[0]!r}. Add examples of another, "
                 "or name the right column with --set data.label_field=NAME."
             )
-        warn_of_odd_labels(examples)
         uses = Counter(label_key(example.target) for example in examples)
         lone = [example for example in examples if uses[label_key(example.target)] == 1]
         if lone and len(examples) > _FEW_EXAMPLES:

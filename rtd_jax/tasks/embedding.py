@@ -72,12 +72,6 @@ class Embedding(Task):
     def read(
         cls, source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog, *, labelled: bool
     ) -> tuple[list[Example], TaskSpec]:
-        # `data.*` names the training file's columns, which others need not have.
-        if config.text_field or config.pair_field:
-            try:
-                return read_retrieval(source, config, log, training=False), spec
-            except UserError:
-                config = replace(config, text_field=None, pair_field=None)
         return read_retrieval(source, config, log, training=False), spec
 
     @classmethod

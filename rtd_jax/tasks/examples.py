@@ -1,22 +1,18 @@
 """A task's examples as they are read, and their labels, however these are spelled."""
 
 import logging
-import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rtd_jax.data.reading import Origin
-from rtd_jax.data.reading.table import fold
 from rtd_jax.errors import UserError, suggest
+from rtd_jax.tasks.cells import label_key
 
 log = logging.getLogger(__name__)
 
-# What spreadsheets, data frames and databases write in place of a value.
-_MISSING = re.compile(r"|NaN|<NA>|\\N|#(?i:N/A|NV|N/D|[A-Z/0]+[!?])")
-_MAYBE_MISSING = ("na", "n/a", "nan", "null", "none", "?")  # these can also be meant
+_MISSING_MARKS = ("na", "n/a", "nan", "null", "?")
 
 
 class Example(NamedTuple):
@@ -34,28 +30,6 @@ class Answers(NamedTuple):
     span: tuple[int, int] | None  # the characters of the context that training points at
 
 
-def is_missing(cell: Any) -> bool:
-    if isinstance(cell, float):
-        return not math.isfinite(cell)
-    return cell is None or (isinstance(cell, str) and bool(_MISSING.fullmatch(cell)))
-
-
-def spell_label(cell: Any, origin: Origin) -> str:
-    """A label as text, from a table's cell or a JSON value."""
-    if is_missing(cell):
-        found = f": {cell!r} marks a missing value" if cell else ""
-        raise UserError(f"{origin} has no label{found}. Give it one, or remove it.")
-    if isinstance(cell, list | dict):
-        raise UserError(f"{origin}: the label is {repr(cell)[:40]}. Give one word or one number.")
-    return str(cell).lower() if isinstance(cell, bool) else str(cell)
-
-
-@lru_cache(maxsize=2**16)
-def label_key(label: str) -> str:
-    """What all spellings of a label share. Spreadsheets and data frames turn 1 into 1.0."""
-    return re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", fold(label))
-
-
 def distinct_labels(spellings: Iterable[str]) -> tuple[str, ...]:
     """The labels in order, each in its commonest spelling."""
     groups = defaultdict(list)
@@ -68,24 +42,28 @@ def distinct_labels(spellings: Iterable[str]) -> tuple[str, ...]:
     return tuple(groups[key][0] for key in (sorted(groups, key=int) if numeric else sorted(groups)))
 
 
-def warn_of_odd_labels(examples: Sequence[Example]) -> None:
-    """Each would otherwise become a class of its own, unnoticed."""
-    origins = {each.target: each.origin for each in reversed(examples)}
-    keys = set(map(label_key, origins))
-    for label, origin in reversed(origins.items()):
-        parts = [part for part in re.split(r"[][\s,;|'\"]+", label) if part]
-        alone = [label_key(part) in keys for part in set(parts)]
-        if len(alone) > 1 and (all(alone) or (any(alone) and re.search(r"[,;|]\S", label))):
-            log.warning(
-                f"{origin} has {label!r}, which joins other labels, so this looks multi-label. "
-                "Classification gives one label to a text, and takes each combination for a class."
-            )
-            break
+def refuse_missing_marks(origins: Mapping[str, Origin]) -> None:
+    """`none` is a usual class, so it marks a missing value only among numbers."""
+    numbered = all(key.isdecimal() for key in set(map(label_key, origins)) - {"none"})
     for label, origin in origins.items():
-        if fold(label) in _MAYBE_MISSING:
-            log.warning(
-                f"{origin} has {label!r}, which is learned as a label. If it marks a missing "
-                "value, remove those rows."
+        if (key := label_key(label)) in _MISSING_MARKS or (key == "none" and numbered):
+            raise UserError(
+                f"{origin} has the label {label!r}, which usually marks a missing value. Remove "
+                "those rows or, if it is a class, give it another name."
+            )
+
+
+def refuse_joined_labels(origins: Mapping[str, Origin]) -> None:
+    """Each combination would become a class of its own. A name may still hold a comma."""
+    keys = set(map(label_key, origins))
+    for label, origin in origins.items():
+        parts = set(filter(None, re.split(r"[][{}'\"]|\s*[,;|]\s*", label_key(label))))
+        known = [part in keys for part in parts]
+        tight = re.search(r"[,;|]\S", label) and any(known)
+        if len(parts) > 1 and (all(known) or tight or all(map(str.isdecimal, parts))):
+            raise UserError(
+                f"{origin} has {label!r}, which joins several labels, and classification gives a "
+                "text one. Use --task multilabel or, if it is one class, give it another name."
             )
 
 

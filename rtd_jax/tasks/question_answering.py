@@ -17,7 +17,7 @@ from rtd_jax.data.pieces import IGNORED, Piece
 from rtd_jax.data.reading import ReadLog
 from rtd_jax.data.reading.decoding import nfc, places_in
 from rtd_jax.data.reading.readers import format_of, read_table
-from rtd_jax.data.reading.table import ID_NAMES
+from rtd_jax.data.reading.roles import ID_NAMES, PAIR, TEXT, Columns, names_of
 from rtd_jax.data.tokenizer import Encoded
 from rtd_jax.errors import UserError
 from rtd_jax.nn.attention.mask import same_piece
@@ -141,11 +141,12 @@ class QuestionAnswering(Task):
 
     def read_inputs(self, source: str, config: TaskConfig, log: ReadLog) -> list[Example]:
         if format_of(source, config) not in ("csv", "tsv"):
-            return super().read_inputs(source, config, log)
-        table = read_table(source, config, log)
-        question = table.require(config.text_field or "question", "data.text_field")
-        context = table.require("context", "data.pair_field")
-        name = table.find_any(ID_NAMES) or ""
+            return list(read_questions(source, config, log, labelled=False))
+        table = read_table(source, config, log, names_of(config, TEXT))
+        columns = Columns(table, config)
+        question = columns.require(TEXT._replace(names=[["question"]]))
+        context = columns.require(PAIR._replace(names=[["context"]]))
+        name = next(filter(None, map(table.find, ID_NAMES)), "")
         return [
             Example(origin, (row[question], row[context]), id=row.get(name, "").strip() or None)
             for origin, row in table.raw_records()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from jax import Array
@@ -11,8 +11,9 @@ from rtd_jax.checkpoints.metadata import TaskSpec
 from rtd_jax.config.settings import TaskConfig
 from rtd_jax.data.batch import Batch, Params
 from rtd_jax.data.reading.log import ReadLog
-from rtd_jax.data.reading.numbers import parse_numbers
+from rtd_jax.data.reading.roles import VALUE
 from rtd_jax.errors import UserError
+from rtd_jax.tasks.cells import parse_numbers
 from rtd_jax.tasks.examples import Example
 from rtd_jax.tasks.metrics import regression_scores
 from rtd_jax.tasks.review import Review
@@ -28,16 +29,18 @@ class Regression(Task):
     problem_type = "regression"
     summary = "regression model, whose one logit is the predicted value"
     main_score = "spearman"
+    no_prediction: ClassVar = {"value": None}
     keeps_output_layer = False  # which is in the units of its old targets
 
     @classmethod
     def read(
         cls, source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog, *, labelled: bool
     ) -> tuple[list[Example], TaskSpec]:
-        examples, spec = read_rows(source, spec, config, log, labelled=labelled)
+        examples, spec = read_rows(source, spec, config, log, VALUE, labelled=labelled)
         if all(example.target is None for example in examples):
             return examples, spec
-        values = parse_numbers([(each.origin, each.target) for each in examples], config.decimal)
+        decimal = "point" if spec.name == "stsb" and config.decimal == "auto" else config.decimal
+        values = parse_numbers([(each.origin, each.target) for each in examples], decimal)
         return [e._replace(target=value) for e, value in zip(examples, values, strict=True)], spec
 
     def fit(self, examples: Sequence[Example]) -> Self:

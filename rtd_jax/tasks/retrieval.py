@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from typing import Any, NamedTuple
 
 from rtd_jax.config.settings import DataConfig, ReadConfig, TaskConfig
@@ -16,19 +17,24 @@ from rtd_jax.data.reading import (
     read_table,
     read_texts,
 )
-from rtd_jax.data.reading.documents import is_prose
-from rtd_jax.data.reading.numbers import parse_numbers
-from rtd_jax.data.reading.table import TEXT_NAMES, fold
+from rtd_jax.data.reading.roles import (
+    ANSWER,
+    JUDGEMENT,
+    TEXT,
+    Columns,
+    are_numbers_or_flags,
+    names_of,
+)
 from rtd_jax.errors import UserError
 from rtd_jax.storage.folder import Folder
-from rtd_jax.tasks.examples import Example, is_missing, label_key
+from rtd_jax.tasks.cells import flag, is_missing, label_key, list_items, parse_numbers
+from rtd_jax.tasks.examples import Example
 
-_QUERY_NAMES = ("query", "anchor", "question", "sentence1", "text1", "question1", "premise")
-_ANSWER_NAMES = ["positive", "pos", "positives", "passage", "document", "context", "answer"]
-_ANSWER_NAMES += ["sentence2", "text2", "question2", "hypothesis", "text"]
 _NEGATIVE = re.compile(r"(hard[ _])?neg(ative)?s?([ _]?\d+)?")
+_TITLE = re.compile("title")
 _QRELS = re.compile(r"(.*?)/?qrels/([^/]+)\.tsv")
-MOST_NEGATIVES = 4
+_QRELS_COLUMNS = ("query-id", "corpus-id", "score")
+_NEGATIVES_AT_ONCE = 4  # with more, a pair is repeated, so that a batch's size stays bounded
 
 
 class Query(NamedTuple):
@@ -49,12 +55,12 @@ def read_retrieval(
     if collection := _collection(source, training):
         return _read_collection(*collection, config, log, training)
     if format_of(source, config) != "text":
-        table = read_table(source, config, ReadLog())
-        has_pairs = table.find_any(_QUERY_NAMES) and table.find_any(_ANSWER_NAMES)
-        if has_pairs and not training and not config.pair_field:  # real queries tell more
-            config = replace(config, text_field=None)
-        if columns := _pair_columns(table, config):
-            return list(_pairs(read_table(source, config, log), columns, log))
+        names = names_of(config, TEXT, ANSWER)
+        table = read_table(source, config, ReadLog(), names)
+        if not training:
+            config = _for_held_out(table, config)
+        if _has_pairs(table, config):
+            return _pairs(read_table(source, config, log, names).in_memory(), config, log)
         if table.find("_id") and table.find("text") and not config.text_field:
             return [x._replace(target=DOCUMENT, id=None) for x in _records(source, config, log)]
     reading = DataConfig(**{key: getattr(config, key) for key in vars(ReadConfig())})
@@ -67,60 +73,110 @@ def read_retrieval(
 def read_searchable(source: str, config: ReadConfig, log: ReadLog) -> Iterator[str]:
     """A text for each line or record. BEIR's documents have their titles, as in training."""
     if format_of(source, config) != "text" and not config.text_field:
-        table = read_table(source, config, ReadLog())
+        table = read_table(source, config, ReadLog(), names_of(config))
         if all(map(table.find, ("_id", "title", "text"))):
             return (each.texts[0] for each in _records(source, config, log))
-    return read_texts(source, DataConfig(**vars(config)), log)
+    return read_texts(source, config, log)
 
 
-def _pair_columns(table: Table, config: TaskConfig) -> list[str]:
-    """The columns of the query, its answer and any negatives. None, in a table of documents."""
-    negatives = [column for column in table.columns if _NEGATIVE.fullmatch(fold(column))]
-    if config.pair_field:
-        first = config.text_field or table.find_any((*_QUERY_NAMES, *TEXT_NAMES)) or "query"
-        named = table.require(first, "data.text_field")
-        return [named, table.require(config.pair_field, "data.pair_field"), *negatives]
-    if config.text_field:
-        return []
-    query, answer = table.find_any(_QUERY_NAMES), table.find_any(_ANSWER_NAMES)
-    if not (query and answer):
-        prose = [name for name in table.columns if any(map(is_prose, table.sample(name)))]
-        if len(prose) > 1 and not table.find("text"):
-            raise UserError(
-                f"{table.origin} has the columns {table.listing()}. For pairs, call them 'query' "
-                "and 'positive', or name them with --set data.text_field=NAME and --set "
-                "data.pair_field=NAME. For raw documents, name only data.text_field."
-            )
-        return []
-    return [query, answer, *negatives]
+def _for_held_out(table: Table, config: TaskConfig) -> TaskConfig:
+    """The settings name the training file's columns, which other files need not have."""
+    text, pair, label = (
+        name and table.find(name)
+        for name in (config.text_field, config.pair_field, config.label_field)
+    )
+    config = replace(config, text_field=text, pair_field=pair, label_field=label)
+    columns = Columns(table, unnamed := replace(config, text_field=None))
+    if text and not pair and (query := columns.take(TEXT)) and columns.take(ANSWER.after(query)):
+        return unnamed  # real queries tell more than stretches of their answers
+    return config
 
 
-def _pairs(table: Table, columns: list[str], log: ReadLog) -> Iterator[Example]:
-    query, answer, *others = columns
+def _has_pairs(table: Table, config: TaskConfig) -> bool:
+    """If not, it has raw documents."""
+    if config.text_field or config.pair_field:
+        return bool(config.pair_field)
+    columns = Columns(table, config)
+    if (query := columns.take(TEXT)) and columns.take(ANSWER.after(query)):
+        return True
+    columns.take_all(_TITLE)
+    if not query and len(columns.left) > 1:
+        raise UserError(
+            f"{table.origin} has the columns {table.listing()}. For pairs, call them 'query' "
+            "and 'positive', or name them with --set data.text_field=NAME and --set "
+            "data.pair_field=NAME. For raw documents, name only data.text_field."
+        )
+    columns.refuse_other_texts(ANSWER)
+    return False
+
+
+def _pairs(table: Table, config: TaskConfig, log: ReadLog) -> list[Example]:
+    """An answer that is judged 0, in any row of its query, is a hard negative."""
+    columns = Columns(table, config)
+    query = columns.require(TEXT)
+    answer, judgement = columns.require(ANSWER.after(query)), columns.take(JUDGEMENT)
+    others = columns.take_all(_NEGATIVE)
+    columns.refuse_left(_could_judge, "a judgement of the answers", "label_field")
+    if not config.pair_field:
+        columns.refuse_other_texts(ANSWER)
     log.use(table.origin.file, pairs=f"{query!r} and {answer!r}")
-    label, labels = table.find_any(("label", "score", "is_duplicate", "gold_label")), set()
+
+    found: list[tuple[Origin, str, str, list[str]]] = []
+    wrong: defaultdict[str, dict[str, Origin]] = defaultdict(dict)
     for origin, fields in table:
-        labels.add(label and label_key(str(fields[label])))
-        if len(labels) > 1:
-            raise UserError(
-                f"{table.origin} has a column {label!r}, so not all of its pairs may belong "
-                "together. Keep only those that do, and remove that column."
-            )
         queries, answers = (_texts(fields[name], name, origin) for name in (query, answer))
         negatives = [text for name in others for text in _texts(fields[name], name, origin)]
-        if len(negatives) > MOST_NEGATIVES:
-            log.warn("negatives", f"{origin}: only the first {MOST_NEGATIVES} negatives are used.")
         if not queries or not answers:
             log.skip("pair that lacks a text", origin)
-        for texts in ((first, second) for first in queries for second in answers):
-            yield Example(origin, (*texts, *negatives[:MOST_NEGATIVES]), PAIR)
+            continue
+        rights = _judged(fields, judgement, len(answers), origin)
+        for first, (second, right) in product(queries, zip(answers, rights, strict=True)):
+            if right:
+                found.append((origin, first, second, negatives))
+            else:
+                wrong[first] |= dict.fromkeys([second, *negatives], origin)
+    for first in sorted(wrong.keys() - {first for _, first, _, _ in found}):
+        for origin in wrong[first].values():
+            log.skip("wrong answer to a query that has no right one", origin)
+
+    examples = []
+    for origin, first, second, negatives in found:
+        negatives = [*negatives, *wrong[first]]
+        for start in range(0, max(len(negatives), 1), _NEGATIVES_AT_ONCE):
+            some = negatives[start : start + _NEGATIVES_AT_ONCE]
+            examples.append(Example(origin, (first, second, *some), PAIR))
+    return examples
+
+
+def _could_judge(values: list[str]) -> bool:
+    """Numbers, flags or a few words, unless they say the same of every answer."""
+    kinds = len(set(values))
+    return kinds > 1 and (kinds <= 3 or are_numbers_or_flags(values))
+
+
+def _judged(fields: dict[str, Any], column: str | None, count: int, origin: Origin) -> list[Any]:
+    """Whether each of a row's answers is right."""
+    if column is None:
+        return [True] * count
+    cells = list_items(fields[column]) or [fields[column]] * count
+    rights = [None if is_missing(cell) else flag(cell) for cell in cells]
+    if None in rights or len(rights) != count:
+        raise UserError(
+            f"{origin}: {column!r} is {fields[column]!r:.40}, so not all pairs may belong "
+            "together. Judge each answer 1 or 0, or keep only the right ones and use "
+            f"--set data.ignore_fields={column}."
+        )
+    return rights
 
 
 def _texts(cell: Any, column: str, origin: Origin) -> list[str]:
-    items = cell if isinstance(cell, list) else [cell]
+    items = list_items(cell)
+    # In a sheet, a text such as `[1]` is no list of texts.
+    if items is None or (isinstance(cell, str) and any(isinstance(x, int | float) for x in items)):
+        items = [cell]
     if any(isinstance(item, list | dict) for item in items):
         raise UserError(f"{origin}: {column!r} is {cell!r:.40}. Give a text, or a list of texts.")
-    return [str(item) for item in items if not is_missing(item)]
+    return [str(item).strip() for item in items if not is_missing(item)]
 
 
 def _collection(source: str, training: bool) -> tuple[Folder, str | None] | None:
@@ -147,8 +203,8 @@ def _read_collection(
     if not qrels:
         return [each._replace(target=DOCUMENT, id=None) for each in documents.values()]
     queries = _by_id(_records(f"{folder}/queries.jsonl", config, log))
-    table = read_table(qrels, config, log)
-    names = [table.find_any([x, x.replace("-", "_")]) for x in ("query-id", "corpus-id", "score")]
+    table = read_table(qrels, config, log, _QRELS_COLUMNS)
+    names = [table.find(x) or table.find(x.replace("-", "_")) for x in _QRELS_COLUMNS]
     if None in names:
         raise UserError(f"{table.origin} must be the header: query-id, corpus-id, score.")
     rows = [(origin, *(fields[str(name)] for name in names)) for origin, fields in table]
@@ -177,12 +233,12 @@ def _read_collection(
 
 def _records(source: str, config: ReadConfig, log: ReadLog) -> Iterator[Example]:
     """Each record's title and text, under its id."""
-    table = read_table(source, config, log)
-    id, text = table.find_any(("_id", "id")), table.require("text", "data.text_field")
-    if not id:
-        raise UserError(f"{table.origin} has no '_id'; it has {table.listing()}.")
+    table = read_table(source, config, log, names_of(config))
+    id, title, text = table.find("_id") or table.find("id"), table.find("title"), table.find("text")
+    if not (id and text):
+        raise UserError(f"{table.origin} needs '_id' and 'text'; it has {table.listing()}.")
     for origin, fields in table:
-        parts = [x for c in (table.find("title"), text) if c for x in _texts(fields[c], c, origin)]
+        parts = [x for name in (title, text) if name for x in _texts(fields[name], name, origin)]
         yield Example(origin, (" ".join(parts),), CANDIDATE, _id(fields[id]))
 
 

@@ -1,6 +1,5 @@
-"""Reads texts or pairs, with a label or a number for each, from the columns of a table."""
+"""Reads texts or pairs, with a label, several labels or a number for each, from a table."""
 
-import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,155 +9,177 @@ from typing import Any
 from rtd_jax.checkpoints.metadata import TaskSpec
 from rtd_jax.config.settings import TaskConfig
 from rtd_jax.data.reading import Origin, ReadLog, Table, format_of, read_lines, read_table
-from rtd_jax.data.reading.documents import is_prose
-from rtd_jax.data.reading.table import ID_NAMES, TEXT_NAMES, fold
+from rtd_jax.data.reading.roles import ID_NAMES, LABELS, PAIR, TEXT, Columns, Role, names_of
 from rtd_jax.errors import UserError
-from rtd_jax.tasks.examples import Example, is_missing
+from rtd_jax.tasks.cells import flag, is_missing, label_items, spell_label
+from rtd_jax.tasks.examples import Example, refuse_missing_marks
 from rtd_jax.tasks.glue import COLA_COLUMNS, GLUE
 
-_PAIR_NAMES = (
-    ("sentence1", "sentence2"),
-    ("text1", "text2"),
-    ("text_a", "text_b"),
-    ("text", "text_pair"),
-    ("text", "pair"),
-    ("premise", "hypothesis"),
-    ("question1", "question2"),
-    ("question", "sentence"),
-)
-LABEL_NAMES = ("labels", "class", "category", "sentiment", "target", "score", "rating", "value")
 _TEXT_HEADER = re.compile(r'(^|\t)[ "]*(sentence|text)[ "]*(\t|$)', re.IGNORECASE)
+_SEPARATORS = "|;,\n"
 
 
 def read_rows(
+    source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog, role: Role, *, labelled: bool
+) -> tuple[list[Example], TaskSpec]:
+    """A target is its cell as it stands, with "" for an empty one, or None if there are none."""
+    if glue := GLUE.get(spec.name):
+        role = role._replace(names=[[glue.label], ["label"]] if labelled else [])
+    elif spec.label_field:
+        role = role._replace(names=[[spec.label_field]])
+    columns = _open(source, spec, config, log, role, labelled=labelled)
+    label = columns.require(role) if labelled else columns.take(role)
+    texts = _text_columns(columns, spec, config)
+    examples = _examples(columns.table, texts, log, _cell_of(label), labelled=labelled)
+    spec = replace(spec, text_fields=texts, label_field=label)
+    return _without_empty_targets(examples, labelled), spec
+
+
+def read_inputs(source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog) -> list[Example]:
+    """The texts alone, to predict for."""
+    columns = _open(source, spec, config, log, TEXT, labelled=False)
+    texts = _text_columns(columns, spec, config)
+    return _examples(columns.table, texts, log, _cell_of(None), labelled=False)
+
+
+def read_label_sets(
     source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog, *, labelled: bool
 ) -> tuple[list[Example], TaskSpec]:
-    """A target is its cell as it stands, with "" for an empty one, or None if all are empty."""
-    table = _open(source, spec, config, log)
-    label = _label_column(table, spec, config, labelled=labelled)
+    """A target is a tuple of labels. One column lists them, or each has a column of 1 and 0."""
+    training = not spec.text_fields
+    role = LABELS._replace(names=[[spec.label_field]]) if spec.label_field else LABELS
+    columns = _open(source, spec, config, log, role, labelled=labelled)
+    label = columns.take(role)
+    texts, table = _text_columns(columns, spec, config), columns.table
+    spec = replace(spec, text_fields=texts, label_field=label or spec.label_field)
+    if not spec.label_field and (flags := columns.left):
+        log.use(table.origin.file, labels=f"{len(flags)} columns of 0 and 1")
+        examples = _examples(table, texts, log, _flags_of(flags), labelled=labelled)
+        return _without_empty_targets(examples, labelled), spec
+    if labelled and not label:
+        columns.require(role)
+    if training and not config.label_field:
+        columns.refuse_left(lambda values: None not in map(flag, values), "a label", "label_field")
+    examples = _examples(table, texts, log, _cell_of(label), labelled=labelled)
+    examples = _without_empty_targets(examples, labelled)
+    if all(example.target is None for example in examples):
+        return examples, spec
 
-    def target(origin: Origin, fields: dict[str, Any]) -> Any:
-        return None if label is None else "" if fields[label] is None else fields[label]
-
-    examples, texts = text_examples(table, spec, config, log, [label] if label else [], target)
-    if not labelled and all(is_missing(example.target) for example in examples):
-        examples = [example._replace(target=None) for example in examples]
-    return examples, replace(spec, text_fields=texts, label_field=label)
+    separator = config.label_separator or spec.label_separator or _separator(examples, training)
+    examples = [x._replace(target=_labels_in(x.target, separator, x.origin)) for x in examples]
+    if training:
+        refuse_missing_marks({label: x.origin for x in reversed(examples) for label in x.target})
+    return examples, replace(spec, label_separator=separator)
 
 
-def text_examples(
-    table: Table,
-    spec: TaskSpec,
-    config: TaskConfig,
-    log: ReadLog,
-    labels: Sequence[str],
-    target: Callable[[Origin, dict[str, Any]], Any],
-) -> tuple[list[Example], tuple[str, ...]]:
-    """An example for each record, and the columns besides `labels` that its texts came from."""
-    texts = _text_columns(table, spec, config, labels)
-    if both := [label for label in labels if label in texts]:
-        raise UserError(
-            f"{table.origin}: the column {both[0]!r} cannot be both the text and the label. "
-            "Name them with --set data.text_field=NAME and --set data.label_field=NAME."
-        )
-    if not (labels or config.text_field or spec.text_fields or spec.name in GLUE):
-        table.require_header(log)
-    id_column = table.find_any(ID_NAMES)
+def _open(
+    source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog, label: Role, *, labelled: bool
+) -> Columns:
+    header = None
+    if spec.name in GLUE and format_of(source, config) == "tsv":
+        top = [line for _, line in islice(read_lines(source, config, ReadLog()), 20)]
+        if spec.name == "cola" and not any(map(_TEXT_HEADER.search, top)):
+            header = COLA_COLUMNS
+        # GLUE's own files have unbalanced quotes, but never open with one. A quoted copy does.
+        if config.quotes == "auto" and not (top and top[0].startswith('"')):
+            config = replace(config, quotes="text")
+    names = names_of(config, TEXT.first(_known_texts(spec)), PAIR, label)
+    table = read_table(source, config, log, names, header).in_memory()
+    if not labelled and config.label_field and not table.find(config.label_field):
+        config = replace(config, label_field=None)
+    return Columns(table, config)
+
+
+def _known_texts(spec: TaskSpec) -> tuple[str, ...]:
+    return GLUE[spec.name].texts if spec.name in GLUE else spec.text_fields
+
+
+def _text_columns(columns: Columns, spec: TaskSpec, config: TaskConfig) -> tuple[str, ...]:
+    """Once training has settled the texts, their names outrank all others."""
+    known = _known_texts(spec)
+    first = columns.require(TEXT.first(known[:1]))
+    pair, second = PAIR.after(first).first(known[1:]), None
+    if config.pair_field or len(known) == 2:
+        second = columns.require(pair)
+    elif not (known or config.text_field):
+        second = columns.take(pair)
+    if not (config.text_field or first in map(columns.table.find, known)):
+        columns.refuse_other_texts(None if known or second else PAIR)
+    return (first, second) if second else (first,)
+
+
+_Target = Callable[[Origin, dict[str, Any]], Any]
+
+
+def _cell_of(label: str | None) -> _Target:
+    return lambda _, fields: label and ("" if fields[label] is None else fields[label])
+
+
+def _flags_of(names: Sequence[str]) -> _Target:
+    def labels(origin: Origin, fields: dict[str, Any]) -> tuple[str, ...]:
+        for name in names:
+            if flag(fields[name]) is None:
+                raise UserError(
+                    f"{origin}: {name!r} is {fields[name]!r:.40}, but a label's column holds 1 or "
+                    f"0. If it is no label, use --set data.ignore_fields={name}. If it lists the "
+                    f"labels, use --set data.label_field={name}."
+                )
+        return tuple(name for name in names if flag(fields[name]))
+
+    return labels
+
+
+def _examples(
+    table: Table, texts: Sequence[str], log: ReadLog, target: _Target, *, labelled: bool
+) -> list[Example]:
+    def text(cell: Any, column: str, origin: Origin) -> str:
+        missing = cell is None or cell != cell  # pandas has NaN for an empty cell
+        if isinstance(cell, list | dict) or (missing and labelled):
+            found = "is missing" if missing else f"is {cell!r:.40}"
+            raise UserError(f"{origin}: {column!r} {found}, and text is needed. Mend or remove it.")
+        if cell == "" and labelled:
+            log.warn("empty text", f"{origin} has no text in {column!r}. Such examples are kept.")
+        return "" if missing else str(cell)
+
+    id_column = next(filter(None, map(table.find, ID_NAMES)), None)
     return [
         Example(
             origin,
-            tuple(_text(fields[column], column, origin, log) for column in texts),
+            tuple(text(fields[column], column, origin) for column in texts),
             target(origin, fields),
             None if id_column is None or is_missing(fields[id_column]) else str(fields[id_column]),
         )
         for origin, fields in table
-    ], texts
-
-
-def only_column(table: Table, names: Sequence[str], setting: str, besides: Sequence[Any]) -> str:
-    """The one column that has a usual name, or else the only one left."""
-    others = [
-        column
-        for column in table.columns
-        if column not in besides and column not in map(table.find, ID_NAMES)
     ]
-    if setting == "text":  # a name is not enough: `article` may hold an article's number
-        worded = [column for column in others if not _holds_ids(table, column)]
-        if any(is_prose(cell) for column in worded for cell in table.sample(column)):
-            others = worded
-    found = [column for column in map(table.find, names) if column in others] or others
-    if len(found) != 1:
+
+
+def _without_empty_targets(examples: list[Example], labelled: bool) -> list[Example]:
+    """A test file may keep its column of labels, and leave it empty."""
+    if labelled or not all(x.target == () or is_missing(x.target) for x in examples):
+        return examples
+    return [example._replace(target=None) for example in examples]
+
+
+def _separator(examples: Sequence[Example], training: bool) -> str | None:
+    """The one mark that the cells have, other than those that are written as lists."""
+    lists = [label_items(example.target, example.origin) for example in examples]
+    plain = [example for example, items in zip(examples, lists, strict=True) if items is None]
+    marks = {m: x for x in reversed(plain) for m in _SEPARATORS if m in str(x.target)}
+    remedy = "Say what parts labels with --set data.label_separator=CHARACTER"
+    if len(marks) > 1:
+        places = " and ".join(f"{x.origin} has {mark!r}" for mark, x in marks.items())
+        raise UserError(f"Among the labels, {places}. {remedy}.")
+    if training and not marks and plain and not any(lists):
         raise UserError(
-            f"{table.origin} has the columns {table.listing()}, and it is not clear which holds "
-            f"the {setting}. Name it with --set data.{setting}_field=NAME. "
-            "A CSV or TSV file needs a header row."
+            f"No example in {plain[0].origin.file} has several labels parted by '|', ';' or ','. "
+            f"{remedy}, or use --task classification."
         )
-    return str(found[0])
+    return next(iter(marks), None)
 
 
-def _holds_ids(table: Table, column: str) -> bool:
-    cells = [str(cell).strip() for cell in table.sample(column) if not is_missing(cell)]
-    return fold(column) != "text" and all(
-        re.fullmatch(r"[!-~]*[\d._/-][!-~]*\w|\d+( \w+)?", cell) for cell in cells
-    )
-
-
-def _open(source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog) -> Table:
-    if spec.name not in GLUE or format_of(source, config) != "tsv":
-        return read_table(source, config, log)
-    top = [line for _, line in islice(read_lines(source, config, ReadLog()), 20)]
-    headless = spec.name == "cola" and not any(map(_TEXT_HEADER.search, top))
-    # GLUE's own files have unbalanced quotes, but never open with one. A quoted copy does.
-    quoted = bool(top) and top[0].startswith('"')
-    return read_table(source, config, log, header=COLA_COLUMNS if headless else None, quoted=quoted)
-
-
-def _label_column(
-    table: Table, spec: TaskSpec, config: TaskConfig, *, labelled: bool
-) -> str | None:
-    glue = GLUE.get(spec.name)
-    if glue and not config.label_field:
-        column = table.find(glue.label) or table.find("label")
-        return (column or table.require(glue.label, "data.label_field")) if labelled else None
-    if name := config.label_field or spec.label_field:
-        return table.require(name, "data.label_field") if labelled else table.find(name)
-    if not labelled:
-        return None
-    # A column is not taken for the label merely because it is left over: it may be anything.
-    if not any(map(table.find, LABEL_NAMES)) or table.find("label"):
-        return table.require("label", "data.label_field")
-    return only_column(table, LABEL_NAMES, "label", [])
-
-
-def _text_columns(
-    table: Table, spec: TaskSpec, config: TaskConfig, labels: Sequence[str | None]
-) -> tuple[str, ...]:
-    pairs = [names for names in _PAIR_NAMES if all(map(table.find, names))]
-    glue = GLUE.get(spec.name)
-    names: tuple[str, ...]
-    if config.text_field or config.pair_field:
-        pair = [config.pair_field] if config.pair_field else spec.text_fields[1:]
-        besides = [*labels, *map(table.find, pair)]
-        names = (config.text_field or only_column(table, TEXT_NAMES, "text", besides), *pair)
-    elif known := glue.texts if glue else spec.text_fields:
-        # Copies of GLUE, and inputs for prediction, may have other usual names.
-        usual = pairs if len(known) == 2 else [("text",)] * bool(table.find("text"))
-        names = usual[0] if usual and not any(map(table.find, known)) else known
-    elif pairs:
-        names = pairs[0]
-    else:
-        column = only_column(table, TEXT_NAMES, "text", labels)
-        # `sentence2` alone is half of a pair, whose other half must then be asked for.
-        halves = [pair for pair in _PAIR_NAMES if pair[0][-1] == "1" and fold(column) in pair]
-        names = halves[0] if halves else (column,)
-    return tuple(map(table.require, names, ("data.text_field", "data.pair_field")))
-
-
-def _text(cell: Any, column: str, origin: Origin, log: ReadLog) -> str:
-    missing = cell is None or (isinstance(cell, float) and math.isnan(cell))
-    if missing or isinstance(cell, list | dict):
-        found = "is missing" if missing else f"is {repr(cell)[:40]}"
-        raise UserError(f"{origin}: {column!r} {found}, and text is needed. Mend or remove it.")
-    if cell == "":
-        log.warn("empty text", f"{origin} has no text in {column!r}. Such examples are kept.")
-    return str(cell)
+def _labels_in(cell: Any, separator: str | None, origin: Origin) -> tuple[str, ...]:
+    items = label_items(cell, origin)
+    if items is None:
+        items = cell.split(separator) if separator and isinstance(cell, str) else [cell]
+    items = [item.strip() if isinstance(item, str) else item for item in items]
+    return tuple(spell_label(item, origin) for item in items if item != "")

@@ -12,17 +12,16 @@ import numpy as np
 from rtd_jax.checkpoints.metadata import TaskSpec, WordRules
 from rtd_jax.config.settings import TaskConfig
 from rtd_jax.data.pieces import IGNORED, Piece
-from rtd_jax.data.reading import Origin, ReadLog
+from rtd_jax.data.reading import Origin, ReadLog, read_table, read_texts
 from rtd_jax.data.reading.decoding import nfc, places_in
-from rtd_jax.data.reading.readers import read_table
+from rtd_jax.data.reading.roles import WORDS, names_of
 from rtd_jax.errors import UserError
 from rtd_jax.tasks import raw_words
-from rtd_jax.tasks.conll import read_conll
-from rtd_jax.tasks.examples import Example, distinct_labels, label_key, unknown_label
+from rtd_jax.tasks.cells import label_key
+from rtd_jax.tasks.examples import Example, distinct_labels, unknown_label
 from rtd_jax.tasks.metrics import entities, split_tag, tagging_scores
 from rtd_jax.tasks.review import Review
-from rtd_jax.tasks.tables import read_rows
-from rtd_jax.tasks.tag_tables import WORD_NAMES, is_table, read_tag_table
+from rtd_jax.tasks.tagged_words import read_tag_table, read_tagged
 from rtd_jax.tasks.task import EncodedExample, Outputs, Prediction, Task
 
 logger = logging.getLogger(__name__)
@@ -60,9 +59,7 @@ class Tagging(Task):
     def read(
         cls, source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog, *, labelled: bool
     ) -> tuple[list[Example], TaskSpec]:
-        if is_table(source, config):
-            return read_tag_table(source, config, log, labelled=labelled), spec
-        return read_conll(source, spec, config, log, labelled=labelled)
+        return read_tagged(source, spec, config, log, labelled=labelled)
 
     def fit(self, examples: Sequence[Example]) -> Self:
         tags = [entry for example in examples for entry in example.target]
@@ -132,14 +129,14 @@ class Tagging(Task):
         return "f1" if self._marks_entities else "accuracy"
 
     def read_inputs(self, source: str, config: TaskConfig, log: ReadLog) -> list[Example]:
-        if any(map(read_table(source, config, ReadLog()).find, WORD_NAMES)):
+        table = read_table(source, config, ReadLog(), names_of(config, WORDS))
+        if any(map(table.find, WORDS.names[0])):
             return read_tag_table(source, config, log, labelled=False)
-        spec = replace(self.spec, label_field=None)
-        rows, spec = read_rows(source, spec, config, log, labelled=False)
-        given = read_table(source, config, ReadLog()).raw_records()  # which offsets point into
+        rows = super().read_inputs(source, config, log)
+        given = read_texts(source, config, ReadLog())  # which offsets point into
         return [
-            self.raw_example(row.origin, str(fields[spec.text_fields[0]]))._replace(id=row.id)
-            for row, (_, fields) in zip(rows, given, strict=True)
+            self.raw_example(row.origin, text)._replace(id=row.id)
+            for row, text in zip(rows, given, strict=True)
         ]
 
     def raw_example(self, origin: Origin, text: str, *, is_line: bool = False) -> Example:

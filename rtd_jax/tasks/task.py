@@ -24,9 +24,11 @@ from rtd_jax.models.spec import Head
 from rtd_jax.models.stored import StoredModel
 from rtd_jax.objectives.losses import cross_entropy
 from rtd_jax.tasks.batches import TaskBatches
-from rtd_jax.tasks.examples import Example, label_key
+from rtd_jax.tasks.cells import label_key
+from rtd_jax.tasks.examples import Example
 from rtd_jax.tasks.objective import TaskObjective
 from rtd_jax.tasks.review import Review
+from rtd_jax.tasks.tables import read_inputs
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +54,7 @@ class Task(ABC):
     defaults: ClassVar[dict[str, Any]] = {}  # settings in which it differs from other tasks
     whole_batch: ClassVar[bool] = False  # whether `losses` compares the rows of the global batch
     keeps_output_layer: ClassVar[bool] = True  # of a model that has one for the same labels
+    no_prediction: ClassVar[Prediction | None] = None  # what an empty text gets, in place of one
     pair_name: ClassVar[str] = "a pair of texts"
     # What the items of a record are, if it is a tuple of so many.
     tuple_fields: ClassVar = [("text", "label"), ("sentence1", "sentence2", "label")]
@@ -176,8 +179,7 @@ class Task(ABC):
 
     def read_inputs(self, source: str, config: TaskConfig, log: ReadLog) -> list[Example]:
         """The inputs to predict in a file of records."""
-        spec = replace(self.spec, label_field=None)
-        return self.read(source, spec, config, log, labelled=False)[0]
+        return read_inputs(source, self.spec, config, log)
 
     def split(self, text: str, *, is_line: bool = False) -> tuple[str, ...]:
         """The texts of an input that is given as one string. In a line, a tab parts a pair."""

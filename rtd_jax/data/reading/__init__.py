@@ -3,7 +3,6 @@
 from rtd_jax.data.reading.digest import describe_sources
 from rtd_jax.data.reading.documents import read_documents, read_texts
 from rtd_jax.data.reading.log import Origin, ReadLog
-from rtd_jax.data.reading.numbers import parse_numbers
 from rtd_jax.data.reading.passages import Passage
 from rtd_jax.data.reading.readers import format_of, read_json_values, read_lines, read_table
 from rtd_jax.data.reading.table import Record, Table
@@ -16,7 +15,6 @@ __all__ = [
     "Table",
     "describe_sources",
     "format_of",
-    "parse_numbers",
     "read_documents",
     "read_json_values",
     "read_lines",

@@ -1,18 +1,26 @@
-"""Reads a CSV or TSV file as a table."""
+"""Reads a CSV or TSV file as a table: finds its header and delimiter, and splits its rows."""
 
 import csv
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 
 from rtd_jax.config.settings import ReadConfig
 from rtd_jax.data.reading import limits
 from rtd_jax.data.reading.decoding import lines, nfc
-from rtd_jax.data.reading.dialect import NO_DELIMITER, Dialect, find_dialect, without_empty_end
 from rtd_jax.data.reading.files import File
 from rtd_jax.data.reading.log import Origin, ReadLog, option
-from rtd_jax.data.reading.table import Record, Table
+from rtd_jax.data.reading.table import Record, Table, fold
 from rtd_jax.errors import UserError
+
+_NO_DELIMITER = "\0"  # decoded text never has it, so each row is one cell
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";"}
+_MOST_TITLE_ROWS = 20
+
+_Row = tuple[Origin, list[str]]
 
 
 class _QuoteError(UserError):
@@ -21,82 +29,130 @@ class _QuoteError(UserError):
 
 def delimited_table(
     file: File,
+    usual: str,
     config: ReadConfig,
     log: ReadLog,
-    *,
-    usual: str,
+    names: Collection[str],
     header: Sequence[str] | None,
-    quoted: bool,
 ) -> Table:
+    """`usual` is the format's delimiter. The last two arguments are `read_table`'s."""
     csv.field_size_limit(limits.MAX_RECORD)
-    sample = list(islice(lines(file, config, ReadLog()), 200))
-    width = len(header) if header else None
-    dialect = find_dialect(file.name, sample, usual=usual, chosen=config.delimiter, width=width)
-    for number, line in enumerate(sample[: dialect.first_line - 1], start=1):
-        if line.strip(f" {dialect.delimiter}") and not line.lower().startswith(("sep=", '"sep=')):
+    top = list(islice(lines(file, config, ReadLog()), 200))
+    if declared := re.fullmatch(r'"?sep=(.)"?[,;\t]*', top[0] if top else "", re.IGNORECASE):
+        top[0] = ""
+    chosen = _one_character(config.delimiter) if config.delimiter else declared and declared[1]
+    if header:
+        delimiter, first_line = chosen or usual, 1
+    else:
+        delimiter, first_line = _find_header(file, top, chosen or "\t,;|", set(map(fold, names)))
+    for number, line in enumerate(top[: first_line - 1], start=1):
+        if line.strip(f" {delimiter}"):
             log.skip("title above the header", Origin(file.name, number))
 
-    sheet = _Sheet(file, config, dialect, quoted)
-    tabbed = dialect.delimiter == "\t" or (dialect.delimiter == NO_DELIMITER and usual == "\t")
-    if quoted and tabbed:
-        sheet = replace(sheet, quoted=sheet.quotes_enclose_cells(log))
-    if dialect.delimiter != NO_DELIMITER:
-        log.use(file.name, delimiter=repr(dialect.delimiter))
+    sheet = _Sheet(file, config, delimiter, first_line, top, quoted=config.quotes != "text")
+    tabbed = delimiter == "\t" or (delimiter == _NO_DELIMITER and usual == "\t")
+    if tabbed and config.quotes == "auto":
+        sheet = replace(sheet, quoted=sheet.quotes_enclose_cells())
+    if delimiter != _NO_DELIMITER:
+        log.use(file.name, delimiter=repr(delimiter))
     log.use(file.name, quotes="enclose cells" if sheet.quoted else "are text")
 
-    if header:
-        origin, columns = Origin(file.name, dialect.first_line), tuple(header)
-        return Table(origin, columns, lambda: sheet.records(columns, None, log))
-    filled = (row for row in sheet.rows(ReadLog()) if without_empty_end(row[1]))
-    origin, names = next(filled, (Origin(file.name, 0), []))
-    columns = _columns(origin, without_empty_end(names))
-    return Table(
-        origin, columns, lambda: sheet.records(columns, names, log), header_is_guessed=True
-    )
+    origin = Origin(file.name, first_line)
+    cells = None if header else next(sheet.rows(ReadLog()), (origin, []))[1]
+    columns = tuple(header) if header else _columns(origin, _without_empty_end(cells or []))
+    return Table(origin, columns, lambda: sheet.records(columns, cells, log))
+
+
+def _one_character(delimiter: str) -> str:
+    character = _DELIMITER_NAMES.get(delimiter.lower(), delimiter)
+    if len(character) != 1 or character in '"\r\n ':
+        raise UserError(
+            f"{delimiter!r} cannot separate columns. Give one character other than a quote or a "
+            f"space, or a name, as in {option('delimiter', 'tab')}."
+        )
+    return character
+
+
+def _find_header(file: File, top: list[str], delimiters: str, names: set[str]) -> tuple[str, int]:
+    """The delimiter and the line that give most of the names, and then the evenest rows."""
+    fits: dict[tuple[str, int], tuple[int, float]] = {}
+    for delimiter in (_NO_DELIMITER, *delimiters):
+        rows = _sample(top, delimiter)
+        for line, cells in islice(rows.items(), _MOST_TITLE_ROWS):
+            width = len(_without_empty_end(cells))
+            below = (row for at, row in rows.items() if at >= line)
+            even = sum(len(_without_empty_end(row)) <= width <= len(row) for row in below)
+            known = len(names.intersection(map(fold, cells)))
+            if delimiter == _NO_DELIMITER:  # which fits any text, so it only beats a poor fit
+                fits[delimiter, line] = known, 0.5
+            elif len(cells) > 1:
+                fits[delimiter, line] = known, even / len(rows)
+    best = [place for place, fit in fits.items() if fit == max(fits.values())]
+    rivals = {delimiter: line for delimiter, line in reversed(best) if delimiter != _NO_DELIMITER}
+    if len(rivals) > 1 and "\t" not in rivals:  # tabs are never there by chance
+        raise UserError(
+            f"{file.name} splits evenly at both {' and '.join(map(repr, rivals))}. "
+            f"Say which separates its columns with {option('delimiter', 'CHARACTER')}."
+        )
+    return list(rivals.items())[-1] if rivals else next(iter(best), (_NO_DELIMITER, 1))
+
+
+def _sample(top: Iterable[str], delimiter: str) -> dict[int, list[str]]:
+    """The rows that are not empty, by their line. Reading in earnest reports their faults."""
+    reader = csv.reader(top, delimiter=delimiter, skipinitialspace=True)
+    rows, line = {}, 1
+    with suppress(csv.Error):
+        for cells in reader:
+            if any(cell.strip(" \t,;|") for cell in cells):
+                rows[line] = cells
+            line = reader.line_num + 1
+    return rows
 
 
 @dataclass(frozen=True)
 class _Sheet:
     file: File
     config: ReadConfig
-    dialect: Dialect
+    delimiter: str
+    first_line: int  # of the header, or of the data where there is no header
+    top: list[str]  # the file's first lines
     quoted: bool
 
-    def rows(self, log: ReadLog) -> Iterator[tuple[Origin, list[str]]]:
-        delimiter, first_line = self.dialect
-        body = islice(lines(self.file, self.config, log), first_line - 1, None)
-        if not self.quoted:
-            for number, line in enumerate(body, start=first_line):
-                yield Origin(self.file.name, number), line.split(delimiter)
-            return
-        ended = (f"{line}\n" for line in body)
-        reader = csv.reader(ended, delimiter=delimiter, skipinitialspace=True, strict=True)
-        origin = Origin(self.file.name, first_line)
+    def rows(self, log: ReadLog) -> Iterator[_Row]:
+        body = islice(lines(self.file, self.config, log), self.first_line - 1, None)
+        reader = csv.reader(
+            (f"{line}\n" for line in body),
+            delimiter=self.delimiter,
+            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            skipinitialspace=self.quoted,
+            strict=True,
+        )
+        origin = Origin(self.file.name, self.first_line)
         try:
             for cells in reader:
+                last = self.first_line + reader.line_num - 1
+                if last > origin.line and self.config.quotes == "auto" and self._joins_rows(cells):
+                    raise _QuoteError(
+                        f"{origin.file}, lines {origin.line} to {last}: quotes enclose them as one "
+                        "record, but each looks like a row. If so, remove the stray quotes. If "
+                        f"one record is meant, use {option('quotes', 'cells')}."
+                    )
                 yield origin, cells
-                origin = Origin(self.file.name, first_line + reader.line_num)
+                origin = Origin(self.file.name, last + 1)
         except csv.Error as error:
             if "field limit" in str(error):
                 raise limits.too_long(origin) from None
             raise _QuoteError(
                 f"{origin}: a cell opens with a quote and does not end with one. Enclose the whole "
-                'cell in quotes and double those inside it, as in "a ""quoted"" word".'
+                'cell in quotes and double those inside it, as in "a ""quoted"" word". If no '
+                f"quote encloses a cell, use {option('quotes', 'text')}."
             ) from None
 
-    def quotes_enclose_cells(self, log: ReadLog) -> bool:
+    def quotes_enclose_cells(self) -> bool:
         """Spreadsheets quote the cells of a TSV and scripts do not; only the whole file tells."""
         try:
-            for origin, cells in self.rows(ReadLog()):
-                joined = "\t".join(cells)
-                if "\n" not in joined:
-                    continue
-                tabs = {line.count("\t") for line in joined.split("\n") if line}
-                if tabs == {0}:
-                    log.warn("quotes", f"{origin}: lines between quotes were read as one cell.")
-                elif len(tabs) == 1:  # each line is a whole row, so two stray quotes have met
-                    log.warn("quotes", f"{origin}: quotes span whole rows, and were read as text.")
-                    return False
+            for _ in self.rows(ReadLog()):
+                pass
         except _QuoteError:
             return False
         return True
@@ -105,52 +161,61 @@ class _Sheet:
         self, columns: tuple[str, ...], header: list[str] | None, log: ReadLog
     ) -> Iterator[Record]:
         width = len(columns)
-        below_header = header is None
-        gaps: list[Origin] = []  # in one column, empty rows are empty cells, unless they end it
-        for origin, cells in self.rows(log):
-            filled = len(without_empty_end(cells))
-            if not filled and width == 1 and below_header:
-                gaps.append(origin)
-                if cells:  # written out, as `""`
-                    yield from _empty_records(gaps, columns)
-            elif not filled:
+        gaps: list[Record] = []  # in one column, empty rows are empty cells, unless they end it
+        for origin, cells in islice(self.rows(log), header is not None, None):
+            filled = len(_without_empty_end(cells))
+            if not cells and width == 1:
+                gaps.append(Record(origin, {columns[0]: ""}))
+            elif not filled and width != 1:
                 log.skip("empty row", origin)
-            elif cells == header and not below_header:
-                below_header = True
             elif cells == header and width > 1:
                 log.skip("repeated header", origin)
             elif filled <= width <= len(cells):
-                yield from _empty_records(gaps, columns)
-                self._watch_quotes(origin, cells, log)
+                yield from gaps
+                gaps.clear()
                 yield Record(origin, dict(zip(columns, cells, strict=False)))
             else:
                 raise UserError(
                     f"{origin}: the table has {width} columns, but this row has {len(cells)}. "
-                    f"Fill in a missing cell, quote one that holds {self.dialect.delimiter!r} or a "
+                    f"Fill in a missing cell, quote one that holds {self.delimiter!r} or a "
                     f"line break, or set the delimiter with {option('delimiter', 'CHARACTER')}."
                 )
 
-    def _watch_quotes(self, origin: Origin, cells: list[str], log: ReadLog) -> None:
-        """Two stray quotes make one valid record of the rows between them."""
-        if len(cells) == 1 or not any("\n" in cell for cell in cells):
-            return
-        delimiter = self.dialect.delimiter
-        rows = [row for row in delimiter.join(cells).split("\n") if row]
-        # A comma within a sentence has a space after it, and a label comes again and again.
-        counts = {row.count(delimiter) - row.count(f"{delimiter} ") for row in rows}
-        ends = [row.rpartition(delimiter)[2].strip() for row in rows if delimiter in row]
-        if counts == {len(cells) - 1} or (len(set(ends)) < len(ends) == len(rows) and all(ends)):
-            last = origin.line + sum(cell.count("\n") for cell in cells)
-            log.warn(
-                "stray quotes",
-                f"{origin.file}, lines {origin.line} to {last}, were read as one record, since "
-                "quotes enclose them, but each looks like a row. If so, remove the stray quotes.",
-            )
+    def _joins_rows(self, cells: list[str]) -> bool:
+        """Two stray quotes make one valid record of the rows between them.
+
+        Prose has commas too, so its lines must also open or end as the table's rows do.
+        """
+        text = self.delimiter.join(cells)
+        rows = [line.split(self.delimiter) for line in text.split("\n") if line]
+        if len(cells) == 1 or len(rows) == 1 or any(len(row) < len(cells) for row in rows):
+            return False
+        outer = {0: rows[1:], -1: rows[:-1]}  # the rows whose first, or last, cell lay in quotes
+        return self.delimiter == "\t" or any(
+            2 * sum(_shape(row[side]) in shapes for row in outer[side]) >= len(outer[side])
+            for side in outer
+            for shapes in [self._shapes[side] | {_shape(cells[side])}]
+            if "\n" not in cells[side]
+        )
+
+    @cached_property
+    def _shapes(self) -> dict[int, set[str]]:
+        rows = _sample(self.top[self.first_line :], self.delimiter).values()
+        return {side: {_shape(row[side]) for row in rows} for side in (0, -1)}
 
 
-def _empty_records(origins: list[Origin], columns: tuple[str, ...]) -> Iterator[Record]:
-    yield from (Record(origin, dict.fromkeys(columns, "")) for origin in origins)
-    origins.clear()
+def _shape(cell: str) -> str:
+    """What a column's cells share: a label is itself, and all numbers or sentences are alike."""
+    is_sentence = len(cell.split()) > 2 and cell[0] != " "  # a space marks a comma within one
+    return "\n" if is_sentence else re.sub(r"-?\d[\d.]*", "0", cell.strip())
+
+
+def _without_empty_end(cells: list[str]) -> list[str]:
+    """Spreadsheets pad every row to the width of the widest."""
+    end = len(cells)
+    while end and not cells[end - 1].strip():
+        end -= 1
+    return cells[:end]
 
 
 def _columns(origin: Origin, names: list[str]) -> tuple[str, ...]:

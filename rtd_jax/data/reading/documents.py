@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from rtd_jax.config.settings import DataConfig, Separator
+from rtd_jax.config.settings import DataConfig, ReadConfig, Separator
 from rtd_jax.data.reading import limits
 from rtd_jax.data.reading.decoding import first_text, text_blocks
 from rtd_jax.data.reading.files import File, find_files
@@ -15,7 +15,8 @@ from rtd_jax.data.reading.formats import with_formats
 from rtd_jax.data.reading.log import Origin, ReadLog, option
 from rtd_jax.data.reading.passages import Fragment, Passage, cut_passages
 from rtd_jax.data.reading.readers import file_table, format_of, read_lines, read_table
-from rtd_jax.data.reading.table import TEXT_NAMES, Table
+from rtd_jax.data.reading.roles import ANY_TEXT, Columns, names_of
+from rtd_jax.data.reading.table import Table
 from rtd_jax.data.reading.tfds import is_tfds, open_split
 from rtd_jax.errors import UserError
 
@@ -34,7 +35,7 @@ def read_documents(sources: Sequence[str], config: DataConfig, log: ReadLog) -> 
     return cut_passages(_fragments(sources, config, log))
 
 
-def read_texts(source: str, config: DataConfig, log: ReadLog) -> Iterator[str]:
+def read_texts(source: str, config: ReadConfig, log: ReadLog) -> Iterator[str]:
     """A text for each line or record, empty ones too, so that results line up with the source.
 
     They are as they stand in the file, so that offsets into them are true.
@@ -42,8 +43,8 @@ def read_texts(source: str, config: DataConfig, log: ReadLog) -> Iterator[str]:
     if format_of(source, config) == "text":
         yield from (line for _, line in read_lines(source, config, log, composed=False))
         return
-    table = read_table(source, config, log)
-    field = _text_field(table, config, log)
+    table = read_table(source, config, log, names_of(config))
+    field = _text_field(table, config)
     log.use(table.origin.file, text_field=field)
     yield from (
         _as_text(fields[field], origin, field) or "" for origin, fields in table.raw_records()
@@ -67,7 +68,8 @@ def _fragments(sources: Sequence[str], config: DataConfig, log: ReadLog) -> Iter
                 separator = _separator(file, config, for_short_files, log)
                 yield from _split_text(file, separator, config, log)
             else:
-                yield from _record_texts(file_table(file, kind, config, log), config, log)
+                table = file_table(file, kind, config, log, names_of(config))
+                yield from _record_texts(table, config, log)
 
 
 def _separator(
@@ -137,7 +139,7 @@ def _record_texts(table: Table, config: DataConfig, log: ReadLog) -> Iterator[Fr
     if not table.columns:
         log.skip("empty file", table.origin)
         return
-    field = _text_field(table, config, log)
+    field = _text_field(table, config)
     log.use(table.origin.file, documents="records", text_field=field)
     for origin, fields in table.raw_records():
         text = _as_text(fields[field], origin, field)
@@ -147,31 +149,12 @@ def _record_texts(table: Table, config: DataConfig, log: ReadLog) -> Iterator[Fr
             log.skip("record without text", origin)
 
 
-def _text_field(table: Table, config: DataConfig, log: ReadLog) -> str:
-    if config.text_field is not None:
-        return table.require(config.text_field, "text_field")
-    if column := table.find("text"):
-        return column
-    named = [column for name in TEXT_NAMES if (column := table.find(name))]
-    prose = [c for c in table.columns if any(map(is_prose, table.sample(c)))]
-    # A name is not enough where the prose is elsewhere: `article` may hold an article's number.
-    obvious = [column for column in named if column in prose] or named + prose
-    obvious = list(table.columns) if len(table.columns) == 1 else obvious
-    if len(obvious) != 1:
-        raise UserError(
-            f"{table.origin}: it is not clear which of {table.listing()} holds the text. "
-            f"Name it with {option('text_field', 'NAME')}."
-        )
-    if not named:
-        table.require_header(log)
-    return obvious[0]
-
-
-def is_prose(value: Any) -> bool:
-    """Nested prose counts too, or a title beside a list of paragraphs would pass for the text."""
-    if isinstance(value, dict | list):
-        return any(map(is_prose, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and (len(value.split()) > 2 or not value.isascii())
+def _text_field(table: Table, config: ReadConfig) -> str:
+    columns = Columns(table, config)
+    field = columns.require(ANY_TEXT)
+    if not config.text_field and field != table.find("text"):  # beside `text`, prose is metadata
+        columns.refuse_other_texts()
+    return field
 
 
 def _as_text(value: Any, origin: Origin, field: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Finds the files that a source stands for: a path, a folder, a glob, a pipe or a URL."""
+"""Finds and opens the files of a source: a path, a folder, a glob, a pipe or a URL."""
 
 import atexit
 import functools
@@ -9,9 +9,12 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
+
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
 
 from rtd_jax.data.reading.log import Origin, ReadLog
 from rtd_jax.errors import UserError, suggest
@@ -22,6 +25,8 @@ _HIDDEN = re.compile(r"\..*|~\$.*|.*~|__MACOSX|desktop\.ini|Thumbs\.db", re.IGNO
 _OURS = (("run.lock",), ("corpus.json", "tokenizer.json"))  # files that mark a folder we wrote
 HELD: dict[str, str] = {}  # the file of each source that stands for data in memory
 _WILDCARD = re.compile(r"[*?\[]")
+_COMPRESSIONS = ("gzip", "xz", "bz2", "zstd")  # of a zip archive, fsspec would read one member
+BLOCK = 2**16
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,28 @@ class File:
             return Path(self.location).open("rb")
         except OSError as error:
             raise _unreadable(self.name, error) from None
+
+    @property
+    def compression(self) -> str | None:
+        """As its name says."""
+        found = infer_compression(self.name)
+        return found if found in _COMPRESSIONS else None
+
+    def blocks(self) -> Iterator[bytes]:
+        """The bytes, unpacked."""
+        with self.open() as stream:
+            try:
+                unpacked = compr[self.compression](stream, mode="rb")
+                yield from iter(functools.partial(unpacked.read, BLOCK), b"")
+            except Exception as error:  # each codec has its own, and they share no other base
+                raise UserError(
+                    f"{self.name} is damaged or cut short, or is not packed as its name says "
+                    f"({error}). Copy it again, rename it, or unpack it yourself."
+                ) from None
+
+    def head(self) -> bytes:
+        """Enough of the unpacked file's start to tell what it is."""
+        return next(replace(self, glimpsed=True).blocks(), b"")[:4096]
 
 
 def find_files(source: str, log: ReadLog) -> list[File]:

@@ -3,12 +3,10 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import PurePosixPath
 
 from rtd_jax.config.settings import Format, ReadConfig
-from rtd_jax.data.reading import compression
-from rtd_jax.data.reading.decoding import first_text, is_binary
+from rtd_jax.data.reading.decoding import encoding_of
 from rtd_jax.data.reading.files import File
 from rtd_jax.data.reading.log import Origin, ReadLog, option
 from rtd_jax.data.reading.parquet import ARROW_START
@@ -23,6 +21,7 @@ _BY_SUFFIX: dict[str, Format] = {
     ".tab": "tsv",
     ".parquet": "parquet",
 }
+_CONTROL = re.compile(r"[\x01-\x08\x0e-\x19\x1c-\x1f]")
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:|\[\s*"[^\n]*"\s*(,\s*"|\]\s*$)')
 _HEADER_WITH_TEXT = re.compile(
     r'(?=.*[,;\t])("?[\w#.-]*"?[,;\t])*"?text"?([,;\t]"?[\w#.-]*"?)*', re.IGNORECASE
@@ -44,33 +43,36 @@ def with_formats(
 
 
 def _binary(file: File) -> UserError:
-    before, zero, _ = compression.first_bytes(file).partition(b"\0")
+    before, zero, _ = file.head().partition(b"\0")
     line = before.count(b"\n") + 1
     return UserError(
         f"{file.name} looks binary{f': line {line} has a zero byte' if zero else ''}. Unpack an "
-        "archive, and save a workbook or a document as CSV or plain text. If it is text, remove "
-        f"its control characters or name its encoding with {option('encoding', 'NAME')}."
+        "archive, end a compressed file's name in .gz, .xz, .bz2 or .zst, and save a workbook or "
+        "a document as CSV or plain text. If it is text, remove its control characters or name "
+        f"its encoding, as in {option('encoding', 'utf-16-le')}."
     )
 
 
 def _detect(file: File, config: ReadConfig) -> Format | None:
-    head = compression.first_bytes(file := replace(file, glimpsed=True))
+    head = file.head()
     if head.startswith(b"PAR1\x15") or (
         head.startswith(ARROW_START) and file.name.endswith(".arrow")
     ):
         return "parquet"
-    if is_binary(head, config):
+    text = head.decode(encoding_of(head, config), errors="replace").removeprefix("\ufeff")
+    controls = len(_CONTROL.findall(text))
+    if "\0" in text or controls > 2 + len(text) // 50 or text.startswith(("%PDF-", "{\\rtf")):
         return None
     if config.format != "auto":
         return config.format
     name = PurePosixPath(file.name.lower())
-    if name.suffix in compression.SUFFIXES:
+    if file.compression:
         name = name.with_suffix("")
-    return _BY_SUFFIX.get(name.suffix) or _sniff(first_text(file, config, 4096).lstrip())
+    return _BY_SUFFIX.get(name.suffix) or _sniff(text.lstrip())
 
 
 def _sniff(head: str) -> Format:
-    first_line = head.partition("\n")[0]
+    first_line = re.split("[\r\n]", head, maxsplit=1)[0]
     if _JSON_START.match(head) and not _is_prose(first_line):
         return "json" if head.startswith("[") else "jsonl"
     if _HEADER_WITH_TEXT.fullmatch(first_line):

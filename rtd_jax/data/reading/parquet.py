@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from rtd_jax.data.reading.compression import byte_blocks
 from rtd_jax.data.reading.files import File
 from rtd_jax.errors import UserError
 
@@ -19,12 +18,10 @@ def parquet_rows(file: File) -> Iterator[dict[str, Any]]:
 
     with ExitStack() as stack:
         stream = stack.enter_context(file.open())
-        if (start := stream.read(4)) not in (
-            b"PAR1",
-            ARROW_START,
-        ):  # its index is at its end, so it must be unpacked first
+        start = stream.read(4)
+        if file.compression:  # its index is at its end, so it must be unpacked first
             stream = stack.enter_context(tempfile.TemporaryFile())
-            stream.writelines(byte_blocks(file))
+            stream.writelines(file.blocks())
         try:
             if start == ARROW_START:
                 stream.seek(0)

@@ -1,6 +1,6 @@
 """Reads a source as lines, as JSON values or as a table, whatever files it is made of."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
@@ -52,20 +52,19 @@ def read_table(
     source: str,
     config: ReadConfig,
     log: ReadLog,
-    *,
+    names: Collection[str] = (),
     header: Sequence[str] | None = None,
-    quoted: bool = True,
 ) -> Table:
     """The records of a source. The last two arguments apply to CSV and TSV alone.
 
     Args:
+        names: Those that columns are looked for by. They tell the header from a title above it.
         header: The columns of a file that has no header row.
-        quoted: False if quotes are known to be text, and never to enclose a cell.
     """
     if is_tfds(source):
         return _table_of_values(source, open_split(source, config).examples, log)
     tables = [
-        file_table(file, kind, config, log, header=header, quoted=quoted)
+        file_table(file, kind, config, log, names, header)
         for file, kind in _files(source, config, log)
     ]
     first, *others = [table for table in tables if table.columns] or tables
@@ -84,14 +83,12 @@ def file_table(
     kind: Format,
     config: ReadConfig,
     log: ReadLog,
-    *,
+    names: Collection[str],
     header: Sequence[str] | None = None,
-    quoted: bool = True,
 ) -> Table:
     if kind in ("json", "jsonl", "parquet"):
         return _table_of_values(file.name, lambda log: _values(file, kind, config, log), log)
-    usual = "," if kind == "csv" else "\t"
-    return delimited_table(file, config, log, usual=usual, header=header, quoted=quoted)
+    return delimited_table(file, "," if kind == "csv" else "\t", config, log, names, header)
 
 
 def _files(source: str, config: ReadConfig, log: ReadLog) -> Iterator[tuple[File, Format]]:
