@@ -130,16 +130,38 @@ def test_a_collections_scores_are_scikit_learns(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("sentence1,sentence2,score\na b,c d,1\ne f,g h,0\n", "not all of its pairs"),
-        ("query,text,label\n" + "a,b,1\n" * 120 + "c,d,0\n", "not all of its pairs"),
+        ("sentence1,sentence2,score\na b,c d,1\ne f,g h,0.4\n", "line 3: 'score' is '0.4'"),
+        ("query,text,grade\n" + "a,b,1\n" * 120 + "c,d,0\n", "'grade' .*could be a judgement"),
         ("left,right\nthe good film,the bad plot\nthe bad film,a good plot\n", "data.pair_field"),
         ("query,positive\na,the same\nb,the same\n", "only one document or answer"),
     ],
-    ids=["graded", "sorted by label", "unnamed", "one answer"],
+    ids=["graded", "sorted by an unknown name", "unnamed", "one answer"],
 )
 def test_pairs_that_cannot_teach_are_refused(content, message, tmp_path):
     with pytest.raises(UserError, match=message):
         read("embedding", write(tmp_path, "a.csv", content))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.csv", "query,document,relevance\nq,A,1\nq,B,0\nq,C,0\n", ["qABC"]),
+        ("a.json", {"query": "q", "answer": [*"ABC"], "labels": [1, 0, 0]}, ["qABC"]),
+        ("a.csv", 'query,positive\nq,"[""A"", ""B""]"\n', ["qA", "qB"]),
+        ("a.json", {"query": "q", "pos": "A", "neg": [*"BCDEFG"]}, ["qABCDE", "qAFG"]),
+    ],
+)
+def test_every_answer_is_learned_as_right_or_as_wrong(name, content, expected, tmp_path):
+    data = read("embedding", write(tmp_path, name, content))
+    assert [case.example.texts for case in data.training[0]] == list(map(tuple, expected))
+
+
+def test_accents_give_the_same_vector_however_they_are_typed(rtd, bert, tmp_path):
+    texts, model = ["möchte", "mo\u0308chte"], rtd_jax.load(bert)
+    file = write(tmp_path, "a.txt", "\n".join(texts))
+    rtd("embed", bert, "--input", file, "--out", tmp_path / "out.npy")
+    for vectors in (np.load(tmp_path / "out.npy"), model.embed(texts)):
+        np.testing.assert_allclose(vectors, model.embed([texts[0]] * 2), atol=1e-6)
 
 
 @pytest.mark.slow

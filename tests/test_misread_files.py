@@ -103,16 +103,9 @@ def by_sentence(join):
 SPELLINGS = [
     ("a.txt", as_lines("{w} {t}")),
     ("a.txt", as_lines("{n} {w} {t}")),
-    ("a.txt", as_lines("{t}\t{w}")),
     ("a.txt", as_lines("{w} _ _ {t}", "# id 7\tdomain=en\n")),
     ("a.txt", as_lines("{w} NN B-NP {t}", "#begin document (a); part 000\n")),
-    ("a.txt", as_lines("file-1 {s} {n} {w} {t}")),
     ("a.txt", as_lines("{w}\t{n}\t9{n}\t{t}\r")),
-    ("a.tsv", as_lines("{n}\t{w}\t{t}\tO", "#\tsource\t[2009-10-17]\n")),
-    ("a.tsv", as_lines("{w}\t{t}\tO\tO")),
-    ("a.iob2", as_lines("{n}\t{w}\t{t}\t-\tme", "# text = a b\n")),
-    ("a.txt", as_lines("s{s}_t{n}\t{w}\t{t}", "%% a remark on it\n")),
-    ("a.tsv", lambda each: "TOKEN\tNE-COARSE\tMISC\n" + as_lines("{w}\t{t}\tx", "# a\n")(each)),
     ("a.csv", as_sheet(["id", "word", "tag"], by_word)),
     (
         "a.csv",
@@ -139,6 +132,25 @@ def test_tagged_sentences_read_back_the_same_in_any_spelling(tmp_path_factory, s
 
 
 @pytest.mark.parametrize(
+    ("spell", "word", "tag"),
+    [
+        (as_lines("{t}\t{w}"), 2, 1),
+        (as_lines("file-1 {s} {n} {w} {t}"), 4, 5),
+        (as_lines("{n}\t{w}\t{t}\tO", "#\tsource\t[2009-10-17]\n"), 2, 3),
+        (as_lines("{w}\t{t}\tO\tO"), 1, 2),
+        (as_lines("{n}\t{w}\t{t}\t-\tme", "# text = a b\n"), 2, 3),
+        (as_lines("s{s}_t{n}\t{w}\t{t}"), 2, 3),
+    ],
+)
+def test_other_orders_of_columns_are_refused_until_they_are_numbered(tmp_path, spell, word, tag):
+    file = write(tmp_path, "a.txt", spell([FIRST, FIRST]))
+    with pytest.raises(UserError, match=r"data\.text_field=NUMBER"):
+        read("tagging", file)
+    numbers = {"data__text_field": str(word), "data__label_field": str(tag)}
+    assert tagged(read("tagging", file, **numbers)) == [FIRST, FIRST]
+
+
+@pytest.mark.parametrize(
     "tags", ["B_PER I_PER O", "PER-B PER-I O", "b-per i-per o", "B I O", "B-PER E-PER O"]
 )
 def test_other_ways_to_mark_an_entity_are_scored_as_one(tmp_path, tags):
@@ -148,20 +160,18 @@ def test_other_ways_to_mark_an_entity_are_scored_as_one(tmp_path, tags):
     assert data.task.score(cases_of(data), [{"tags": [tags[0], *tags[2:] * 2]}])["f1"] == 0
 
 
-def test_odd_words_are_kept_or_counted(tmp_path, caplog):
-    text = "in O\nNew York B-LOC\n O\n\u3000 O\nRome B-LOC\nwas O\n"
-    [sentence] = tagged(read("tagging", write(tmp_path, "a.txt", text)))
-    assert [word for word, _ in sentence] == ["in", "New York", "\u3000", "Rome", "was"]
-    assert "line 2 was taken to have a word with a space" in caplog.text
-    assert "only a space), first at" in caplog.text
+def test_a_word_with_a_space_needs_tabs(tmp_path):
+    text = "in O\nNew York B-LOC\n\u3000 O\nRome B-LOC\n"
+    with pytest.raises(UserError, match=r"line 2 has 3 column.*tabs"):
+        read("tagging", write(tmp_path, "a.txt", text))
+    [sentence] = tagged(read("tagging", write(tmp_path, "a.txt", text.replace("k B", "k\tB"))))
+    assert [word for word, _ in sentence] == ["in", "New York", "\u3000", "Rome"]
 
 
 @pytest.mark.parametrize(
     ("text", "tags"),
     [
-        ("Anna NNP B-NP PER\nlives VBZ B-VP O\nhere RB B-ADVP O", ["PER", "O", "O"]),
         ("so\tR\n#win\tHT\n#\t#", ["R", "HT", "#"]),
-        ("The DT the\ncats NNS cat\nsleep VBP sleep", ["DT", "NNS", "VBP"]),
         ("word tag\nI PRP\nsleep VBP", ["PRP", "VBP"]),
     ],
 )
@@ -171,10 +181,13 @@ def test_tags_of_no_entity_scheme_are_found(tmp_path, text, tags):
 
 
 @pytest.mark.parametrize("name", ["Customer Feedback", "Message (EN)", "review.body", "समीक्षा"])
-def test_a_header_need_not_have_names_that_we_know(tmp_path, name):
+def test_a_column_whose_name_we_do_not_know_is_named_by_the_user(tmp_path, name):
     file = write(tmp_path, "a.csv", f"{name},Category\na fine film,x\na dull film,y\n")
-    assert labelled(read("classification", file)) == [("a fine film", "x"), ("a dull film", "y")]
-    assert documents(file) == ["a fine film", "a dull film"]
+    with pytest.raises(UserError, match=r"no column 'text'.*data\.text_field"):
+        read("classification", file)
+    data = read("classification", file, data__text_field=name)
+    assert labelled(data) == [("a fine film", "x"), ("a dull film", "y")]
+    assert documents(file, text_field=name) == ["a fine film", "a dull film"]
 
 
 def test_tags_before_words_are_refused_where_no_scheme_tells_them_apart(tmp_path):
@@ -194,7 +207,7 @@ TEXTS = st.lists(st.sampled_from(["good", "1", "a,b;", '"', "\n", "é", "|"]), m
     st.sampled_from(
         [[], [["Survey", "2024"]], [["Our reviews"], []], [["Made by", "us"]], [["Our", "Review"]]]
     ),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
     st.sampled_from([1, -1]),
 )
 def test_a_table_reads_back_the_same_in_any_spelling(
@@ -210,18 +223,46 @@ def test_a_table_reads_back_the_same_in_any_spelling(
 
 
 @pytest.mark.parametrize(
-    ("rows", "warning"),
+    ("rows", "message"),
     [
         ('"Hello there,pos\nSecond, row,neg\nHe is 5 foot 11",neg\n', "lines 2 to 4"),
         ('"Hello there, pos\nAbout 1,000, neg\nHe is 5 foot 11", neg\n', "lines 2 to 4"),
-        ('a,0\nb,2\nc,"0,2"\n', "line 4 has '0,2', which joins other labels"),
-        ("a,pos|neg\n", "multi-label"),
-        ("a,NULL\n", "line 2 has 'NULL'"),
+        ('a,0\nb,2\nc,"0,2"\n', "line 4 has '0,2', which joins several labels"),
+        ("a,pos|neg\n", "--task multilabel"),
+        ("a,NULL\n", "line 2 has the label 'NULL'"),
+        ("a,n/a\n", "line 2 has the label 'n/a'"),
     ],
 )
-def test_what_may_be_a_slip_is_warned_of(tmp_path, caplog, rows, warning):
-    read("classification", write(tmp_path, "a.csv", f"text,label\n{rows}x,pos\ny,neg\n"))
-    assert warning in caplog.text
+def test_what_may_be_a_slip_is_refused(tmp_path, rows, message):
+    with pytest.raises(UserError, match=message):
+        read("classification", write(tmp_path, "a.csv", f"text,label\n{rows}x,pos\ny,neg\n"))
+
+
+def test_the_user_can_say_what_quotes_are(tmp_path):
+    file = write(tmp_path, "a.csv", 'text,label\n"a,pos\nb",neg\nc,pos\n')
+    as_text, as_cells = (read("classification", file, data__quotes=x) for x in ("text", "cells"))
+    assert labelled(as_text) == [('"a', "pos"), ('b"', "neg"), ("c", "pos")]
+    assert labelled(as_cells) == [("a,pos\nb", "neg"), ("c", "pos")]
+
+
+@pytest.mark.parametrize("header", ["Text,Score", "Score,Text", "PairID,Text,Score"])
+def test_two_sentences_in_one_cell_are_one_text_and_no_stray_quotes(tmp_path, caplog, header):
+    texts = [
+        "Well, it was good.\nYes, it was.",
+        "It cost 100,000 in all.\n8,000 were sold, or more.",
+        "It opened on June 5, 2019\nIt closed, in the end, at 1,520.15.",
+        '"It is over," she said to us.\n"Not yet," he said to her.',
+    ]
+    out = io.StringIO()
+    writer = csv.DictWriter(out, header.split(","), extrasaction="ignore")
+    writer.writeheader()
+    writer.writerows({"PairID": f"a-{n}", "Text": x, "Score": n / 4} for n, x in enumerate(texts))
+    caplog.set_level("INFO")
+    data = read("regression", write(tmp_path, "a.csv", out.getvalue()))
+    assert labelled(data) == [(text, n / 4) for n, text in enumerate(texts)]
+    assert (
+        r"'Well, it was good.\nYes, it was.'" in caplog.text and "quotes enclose" not in caplog.text
+    )
 
 
 def test_a_text_of_several_lines_earns_no_warning(tmp_path, caplog):
@@ -231,10 +272,20 @@ def test_a_text_of_several_lines_earns_no_warning(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("numbers", [("1001", "1002"), ("AB-X", "foo.txt"), ("5 stars", "1 star")])
-def test_a_column_of_ids_is_not_the_text_whatever_its_name(tmp_path, numbers):
+def test_two_columns_with_a_texts_name_are_refused(tmp_path, numbers):
     text = "article,comment,label\n{},a fine film,good\n{},dull,bad\n".format(*numbers)
-    data = read("classification", write(tmp_path, "a.csv", text))
-    assert labelled(data) == [("a fine film", "good"), ("dull", "bad")]
+    with pytest.raises(UserError, match="both 'article' and 'comment' could be the text"):
+        read("classification", write(tmp_path, "a.csv", text))
+
+
+def test_a_column_that_could_be_a_second_text_is_named_or_ignored(tmp_path):
+    text = "text,reply,label\na,it was a fine film,good\nb,it was too long,bad\n"
+    file = write(tmp_path, "a.csv", text)
+    with pytest.raises(UserError, match=r"'reply' .*data\.pair_field.*data\.ignore_fields=reply"):
+        read("classification", file)
+    as_pair = read("classification", file, data__pair_field="reply")
+    assert labelled(as_pair)[1] == ("b", "it was too long", "bad")
+    assert labelled(read("classification", file, data__ignore_fields="reply"))[1] == ("b", "bad")
 
 
 @pytest.mark.parametrize("mark", ["#N/A", "NaN", "#VALUE!", "<NA>"])
@@ -264,7 +315,7 @@ def test_test_labels_of_minus_one_are_none_unless_training_has_it(tmp_path, task
 
 @pytest.mark.parametrize("text", ["a fine film\na dull film\n", "Superb,pos\nA dull film,pos\n"])
 def test_a_first_row_that_may_be_data_is_not_lost(tmp_path, text):
-    with pytest.raises(UserError, match="not like a header"):
+    with pytest.raises(UserError, match="needs a header row"):
         documents(write(tmp_path, "a.csv", text))
 
 
@@ -296,9 +347,10 @@ def test_a_record_with_no_id_gets_none(tmp_path):
     assert [case.example.id for case in cases_of(data)] == ["7", None]
 
 
-def test_advice_names_only_options_that_exist(tmp_path):
-    with pytest.raises(UserError, match=r"with --set data\.label_field=NAME\.$"):
-        read("classification", write(tmp_path, "a.csv", "text,kind\na,b\n"))
+def test_a_columns_name_stays_text_in_advice(tmp_path):
+    file = write(tmp_path, "a.csv", "text,$(date) x,label\na,it was a fine film,good\n")
+    with pytest.raises(UserError, match=r"--ignore-fields '\$\(date\) x'"):
+        read("classification", file)
 
 
 def test_the_positive_label_can_be_chosen(tmp_path):

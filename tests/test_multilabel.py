@@ -32,8 +32,11 @@ RECORDS = [{"text": text, "labels": list(x)} for text, x in zip(TEXTS, LABELS, s
             "text\tlabel\ngood film\t[fun, long story]\nbad plot\t[long story]\nthe rose\tNaN",
         ),
         ("a.csv", "id,text,fun,long story\n0,good film,1,1.0\n1,bad plot,0,TRUE\n1,the rose,,0\n"),
-        ("a.csv", "text,fun,long story,note\ngood film,Y,x,\nbad plot,N,x,\nthe rose,n,,ask"),
-        ("a.csv", "text,fun,long story,rating\ngood film,1,1,5\nbad plot,0,1,3\nthe rose,0,0,4"),
+        ("a.csv", "text,fun,long story\ngood film,Y,x\nbad plot,N,x\nthe rose,n,"),
+        (
+            "a.tsv",
+            "text\tlabels\ngood film\t{fun,long story}\nbad plot\t{long story}\nthe rose\t{}",
+        ),
         (
             "a.tsv",
             "text\ttags\ngood film\t('fun', 'long story')\nbad plot\t{'long story'}\nthe rose\t()",
@@ -53,7 +56,13 @@ def test_every_way_to_write_the_labels_gives_the_same(name, content, tmp_path):
     [
         ("text,a,b\n" + "x y,1,0\n" * 9 + "x y,0,2\n", "line 11: 'b' is '2'"),
         ('text,labels\nx,"[0, 1, 1]"\ny,"[1, 0, 0]"\n', "does not name its labels"),
-        ("text,labels\nx,a\ny,\n", "fewer than two"),
+        ('text,labels\nx,"[true,false,true]"\n', "does not name its labels"),
+        ('text,labels\nx,"{""choices"": [""card"", ""fees""]}"\n', "line 2: the labels are"),
+        ("text,a,b,c\nx,1,0,2\ny,0,1,3\n", "line 2: 'c' is '2'"),
+        ("text,a,b,lost_id\n" + "x,1,0,1\ny,0,1,0\n" * 2, "'lost_id' is named like an id"),
+        ("text,labels\nx,a|a\ny,\n", "fewer than two"),
+        ("text,labels\nx,a b\ny,b\n", "data.label_separator"),
+        ('text,labels\nx,"a,b"\ny,a;b\n', "line 3 has ';'.*data.label_separator"),
     ],
 )
 def test_unclear_labels_are_refused(content, message, tmp_path):
@@ -111,6 +120,7 @@ def test_a_slip_among_few_flags_is_refused_and_does_not_hide_the_label(tmp_path)
         read("multilabel", file)
 
 
-def test_a_stray_semicolon_among_commas_is_pointed_out(tmp_path, caplog):
-    read("multilabel", write(tmp_path, "a.tsv", "text\ttags\nfilm\ta,b\nplot\ta,c\nrose\ta;b\n"))
-    assert "more cells have a comma" in caplog.text
+def test_a_validation_file_that_parts_labels_in_another_way_is_refused(tmp_path):
+    train = write(tmp_path, "a.csv", "text,labels\nfilm,a|b\n")
+    with pytest.raises(UserError, match=r"dev\.csv, line 2 has 'a;b', which joins"):
+        read("multilabel", train, write(tmp_path, "dev.csv", "text,labels\nplot,a;b\n"))

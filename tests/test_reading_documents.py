@@ -26,9 +26,9 @@ from rtd_jax.config.settings import DataConfig, ReadConfig
 from rtd_jax.data.reading import (
     Origin,
     ReadLog,
-    compression,
     describe_sources,
     digest,
+    files,
     format_of,
     limits,
     passages,
@@ -94,10 +94,8 @@ SAVED = {
     "trailing-spaces.txt": TEXT.replace("\n", "  \n"),
     "decomposed.txt": unicodedata.normalize("NFD", TEXT),
     "joined-with-marks.txt": "".join(f"\ufeff{document}\n\n" for document in DOCUMENTS),
-    **{
-        f"{encoding}.txt": TEXT.encode(encoding)
-        for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-    },
+    **{f"{encoding}.txt": TEXT.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-32")},
+    **{f"{name}.txt": f"\ufeff{TEXT}".encode(name) for name in ("utf-16-be", "utf-32-be")},
     **{f"packed.txt.{suffix}": pack(TEXT.encode()) for suffix, pack in COMPRESSORS.items()},
     **{
         f"two-members.{suffix}": pack(TEXT.encode()[:99]) + pack(TEXT.encode()[99:])
@@ -111,7 +109,7 @@ SAVED = {
     "strings.json": json.dumps(DOCUMENTS),
     "table.csv": as_csv(DOCUMENTS),
     "table-without-suffix": as_csv(DOCUMENTS),
-    "excel.csv": as_csv(DOCUMENTS, ";").encode("cp1252"),
+    "excel.csv": as_csv(DOCUMENTS, ";").encode("utf-8-sig"),
     "table.tsv": as_csv(DOCUMENTS, "\t"),
     "excel-unicode.txt": as_csv(DOCUMENTS, "\t").encode("utf-16"),
     "table.parquet": as_parquet(DOCUMENTS),
@@ -134,7 +132,7 @@ documents = st.lists(st.lists(line, min_size=1, max_size=3).map("\n".join), min_
 
 @given(
     documents,
-    st.integers(1, 40),
+    st.integers(4, 40),
     st.sampled_from(["utf-8", "utf-16"]),
     st.sampled_from(["\n", "\r\n", "\r"]),
     st.sampled_from(["NFC", "NFD"]),
@@ -152,7 +150,7 @@ def test_passages_do_not_depend_on_where_blocks_end(
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(passages, "LONGEST", 8)
         expected = cut(save(folder / "clean.parquet", as_parquet(documents)))
-        patch.setattr(compression, "BLOCK", block)
+        patch.setattr(files, "BLOCK", block)
         for name, text in saved.items():
             content = unicodedata.normalize(form, text).replace("\n", newline).encode(encoding)
             assert cut(save(folder / name, content), documents="blank-lines") == expected
@@ -233,7 +231,7 @@ def test_a_glob_gives_each_file_once(tmp_path):
 
 
 def test_standard_input_can_be_read_twice(tmp_path, monkeypatch):
-    content = gzip.compress(as_jsonl(DOCUMENTS).encode())
+    content = as_jsonl(DOCUMENTS).encode()
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
     assert format_of("-", ReadConfig()) == "jsonl"
     assert read("-") == read("-") == DOCUMENTS
@@ -264,13 +262,12 @@ def test_remote_files_folders_and_globs_are_read(bucket):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"title": "Of boats and gulls", "Content": "The ferry waits."},
-        {"id": "a1", "utterance": "The ferry waits."},
-        {"anything": "The ferry waits."},
-        {"document": "a17.pdf", "content": "The ferry waits."},
+        {"title": "Of boats and gulls", "Text": "The ferry waits."},
+        {"id": "a1", "Content": "The ferry waits."},
+        {"year": 2020, "sentence": "The ferry waits."},
     ],
 )
-def test_an_obvious_text_field_is_found(tmp_path, fields):
+def test_the_text_field_is_found_by_its_name(tmp_path, fields):
     log = ReadLog()
     assert read(save(tmp_path / "a.jsonl", json.dumps(fields)), log=log) == ["The ferry waits."]
     assert log.summary()["used"]["text_field"] == {list(fields)[-1]: 1}
@@ -285,40 +282,45 @@ def test_records_without_text_are_counted(tmp_path):
     }
 
 
-def test_windows_1252_is_recognised_late_in_a_file_and_reported(tmp_path):
-    log = ReadLog()
-    path = save(tmp_path / "a.txt", b"plain " * 500_000 + b"\ncaf\xe9\n")
-    assert list(read_lines(str(path), ReadConfig(), log))[-1][1] == "café"
-    assert "'café'" in log.summary()["warnings"][0]
+@pytest.mark.parametrize("text", ["a" * (2**16 - 1) + "é", '<meta charset="windows-1252"> über'])
+def test_a_file_without_a_mark_is_utf_8(tmp_path, text):
+    assert read(save(tmp_path / "a.txt", text)) == [text]
 
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        *[
-            (text, "cp1252")
-            for text in ("à la crème", "perché è così", "£5", "Það var góður dagur")
-        ],
-        ("un café\x1a", "cp1252"),
-        *[("a" * (2**power - 1) + "é", "utf-8") for power in (16, 17)],
-        ("Şirket ılık değil, soğuk bir çay içti", "cp1254"),
-        ('<meta charset="windows-1252"> über', "utf-8"),
+        ("à la crème", "cp1252"),
+        ("Příliš žluťoučký kůň", "cp1250"),
+        ("Şirket ılık değil", "cp1254"),
+        ("Паром ждёт прилива", "cp1251"),
+        ("灯塔在雾里亮着", "gbk"),
+        ("Der Käse", "mac-roman"),
     ],
-    ids=lambda value: value[-20:],
-)
-def test_texts_in_the_encodings_that_are_detected(tmp_path, text, encoding):
-    assert read(save(tmp_path / "a.txt", text.encode(encoding))) == [text]
-
-
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [("Паром ждёт прилива", "cp1251"), ("灯塔在雾里亮着", "gbk"), ("Der Käse", "mac-roman")],
 )
 def test_another_encoding_is_refused_until_it_is_named(tmp_path, text, encoding):
     path = save(tmp_path / "a.txt", f"first\n{text}".encode(encoding))
-    with pytest.raises(UserError, match=r"line 2 .*--encoding NAME .*data\.encoding"):
+    with pytest.raises(UserError, match=r"line 2 .*Excel.*--encoding cp1252 .*data\.encoding"):
         read(path)
     assert read(path, encoding=encoding) == ["first", text]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_mark_is_refused_until_it_is_named(tmp_path, encoding):
+    path = save(tmp_path / "a.txt", TEXT.encode(encoding))
+    with pytest.raises(UserError, match="--encoding"):
+        read(path)
+    assert read(path, encoding=encoding) == DOCUMENTS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_outranks_the_setting(tmp_path, encoding):
+    assert read(save(tmp_path / "a.txt", TEXT.encode(encoding)), encoding="cp1252") == DOCUMENTS
+
+
+def with_a_bit_flipped(content):
+    middle = len(content) // 2
+    return content[:middle] + bytes([content[middle] ^ 1]) + content[middle + 1 :]
 
 
 REFUSED = [
@@ -326,22 +328,29 @@ REFUSED = [
     ("a.txt", "£5 猫\n".encode() * 200 + b"caf\xe9 x", {}, r"line 201 has the byte 0xE9"),
     ("a.bin", np.arange(64, 250, dtype="<u2").tobytes(), {}, r"looks binary"),
     ("a.txt", "é é\n".encode() * 50_000 + b"\xe9 x", {}, r"line 50001 has the byte 0xE9"),
-    ("a.txt", b"\xe9 x\n" + "café".encode(), {}, r"line 2 has 'Ã©'"),
+    ("a.txt", b"\xe9 x\n" + "café".encode(), {}, r"line 1 has the byte 0xE9"),
     ("a.txt", b"words\n" * 20_000 + b"\0", {}, r"line 20001 has a zero byte"),
     ("a.xlsx", b"PK\3\4\0\0\1", {}, r"looks binary.*save a workbook"),
     ("a.txt", "a", {"encoding": "zlib"}, r"no text encoding 'zlib'"),
     ("a.parquet", as_parquet(DOCUMENTS)[:-20], {}, r"not a whole Parquet or Arrow file"),
-    ("a.jsonl", '{"q":"is it far","a":"not so far"}', {}, r"'q', 'a' holds.*--text-field"),
-    ("a.csv", "article,note\nA17,The ferry waits.\n", {}, r"'article', 'note' holds"),
-    ("a.json", '{"about":"Of the sea","data":[{"text":"It is far."}]}', {}, r"'data' holds"),
+    ("a.jsonl", '{"q":"is it far","a":"not so far"}', {}, r"it has 'q', 'a'.*--text-field"),
+    ("a.csv", "article,note\nA17,The ferry waits.\n", {}, r"'note' would be passed over"),
+    ("a.json", '{"about":"Of the sea","data":[{"text":"It is far."}]}', {}, r"no column"),
+    ("a.jsonl", '{"document":"a.pdf","content":"It is far."}', {}, r"both 'document' and 'con"),
+    ("a.txt", gzip.compress(b"words"), {}, r"looks binary.*name in \.gz"),
+    ("a.txt.gz", "words", {}, r"not packed as its name says"),
     ("a.jsonl", '{"body":"a"}', {"text_field": "bod"}, r"Did you mean 'body'\?"),
     ("a.jsonl", '{"text":"a"}\n{"text":{"en":"b"}}', {}, r"line 2: 'text' holds .* not text"),
-    ("a.csv", "The ferry waits for the tide.\nSo do we.\n", {}, r"not like a header"),
-    ("a.tsv", "1\ta fine film\n0\ta dull film\n", {}, r"not like a header"),
+    ("a.csv", "The ferry waits for the tide.\nSo do we.\n", {}, r"needs a header row"),
+    ("a.tsv", "1\ta fine film\n0\ta dull film\n", {}, r"needs a header row"),
     ("a.txt", "a" + " " * (limits.MAX_WHITESPACE + 1), {}, r"limit of 4,194,304 spaces"),
     *(
         (f"a.{suffix}", pack(TEXT.encode())[:-9], {}, r"damaged or cut short")
         for suffix, pack in COMPRESSORS.items()
+    ),
+    *(
+        (f"a.{suffix}", with_a_bit_flipped(COMPRESSORS[suffix](TEXT.encode())), {}, r"is damaged")
+        for suffix in ("gz", "xz", "bz2")
     ),
 ]
 

@@ -12,21 +12,22 @@ from rtd_jax.config.settings import ReadConfig
 from rtd_jax.data.reading import (
     Origin,
     ReadLog,
-    compression,
+    files,
     limits,
-    parse_numbers,
     read_json_values,
     read_table,
 )
+from rtd_jax.data.reading.roles import TEXT, Columns
 from rtd_jax.errors import UserError
+from rtd_jax.tasks.cells import parse_numbers
 
 ROWS = [("warm, and dry", "1,5"), ("café", "2,5")]
 
 
-def table(folder, name, text, *, log=None, header=None, quoted=True, **settings):
+def table(folder, name, text, *, log=None, header=None, **settings):
     (folder / name).write_bytes(text.encode())
     source, config = str(folder / name), ReadConfig(**settings)
-    return read_table(source, config, log or ReadLog(), header=header, quoted=quoted)
+    return read_table(source, config, log or ReadLog(), names=["text", "label"], header=header)
 
 
 def rows(table):
@@ -114,7 +115,7 @@ def test_a_stray_quote_far_down_a_tsv_is_text(tmp_path):
 
 
 def test_a_headerless_unquoted_file_keeps_its_first_row_and_its_quotes(tmp_path):
-    found = table(tmp_path, "a.tsv", '1\t\t"a, b, c"\n0\t*\td\n', header=[*"xyz"], quoted=False)
+    found = table(tmp_path, "a.tsv", '1\t\t"a, b, c"\n0\t*\td\n', header=[*"xyz"], quotes="text")
     assert found.columns == ("x", "y", "z")
     assert rows(found) == [("1", "", '"a, b, c"'), ("0", "*", "d")]
 
@@ -122,8 +123,8 @@ def test_a_headerless_unquoted_file_keeps_its_first_row_and_its_quotes(tmp_path)
 def test_columns_are_found_whatever_their_case_and_spaces(tmp_path):
     found = table(tmp_path, "a.csv", " Text ,Gold  Label\na,b\n")
     assert [found.find(n) for n in ("text", "gold label", "x")] == ["Text", "Gold  Label", None]
-    with pytest.raises(UserError, match=r"line 1 .*'Text', .*mean 'Text'.*--set data\.pair_field="):
-        found.require("Txt", "data.pair_field")
+    with pytest.raises(UserError, match=r"line 1 .*'Text', .*mean 'Text'.*--set data\.text_field="):
+        Columns(found, ReadConfig(text_field="Txt")).require(TEXT)
 
 
 def test_an_ambiguous_delimiter_is_asked_for(tmp_path):
@@ -190,11 +191,11 @@ scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False)
 objects = st.dictionaries(st.text(), scalars | st.lists(scalars, max_size=3), max_size=3)
 
 
-@given(st.lists(objects | scalars, max_size=5), st.integers(1, 30))
+@given(st.lists(objects | scalars, max_size=5), st.integers(4, 30))
 def test_json_values_come_back_untouched_wherever_blocks_end(tmp_path_factory, expected, block):
     folder = tmp_path_factory.mktemp("json")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compression, "BLOCK", block)
+        patch.setattr(files, "BLOCK", block)
         as_lines = values(folder, "\n\n".join(map(json.dumps, expected)))
         as_array = values(folder, json.dumps(expected, indent=1))
     assert [value for _, value in as_lines] == [value for _, value in as_array] == expected
@@ -229,15 +230,11 @@ def test_a_column_settles_its_decimal_mark(caplog, cells, decimal, expected):
     assert not caplog.messages
 
 
-def test_three_decimals_after_a_point_are_decimals_with_a_warning(caplog):
-    assert numbers(["5.000", "3.800"]) == [5, 3.8]
-    assert "data.decimal=comma" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
         (["2", "1,234"], r"line 2: '1,234' is 1234 .* 1\.234 .*data\.decimal"),
+        (["5.000", "3.800"], r"line 1: '5.000' is 5 .* 5000 .*data\.decimal"),
         (["1.5", "2,5"], r"line 2 has '2,5'.*line 1 has '1\.5'.*data\.decimal"),
         *(
             (["1", cell], r"line 2: .* is not a number")

@@ -27,7 +27,7 @@ def contents(data):
     [
         ("a.csv", CLEAN),
         ("a.csv", "\ufeff Text ;LABEL\r\ngood film; pos\r\n\r\nbad plot;neg\r\nthe film;POS "),
-        ("a.tsv", "id\tclass\tremark\n1\tpos\tgood film\n2\tneg\tbad plot\n3\tpos\tthe film\n"),
+        ("a.tsv", "id\tclass\tcomment\n1\tpos\tgood film\n2\tneg\tbad plot\n3\tpos\tthe film\n"),
         (
             "a.jsonl",
             '{"text": "good film", "label": "pos"}\n{"label": "neg", "Text": "bad plot"}\n'
@@ -66,7 +66,7 @@ def test_named_columns_make_a_pair_which_can_be_swapped(tmp_path):
         (CLEAN, "text,label\n", r"dev.csv has no examples"),
         ("text,kind\na,b\n", CLEAN, r"train.csv, line 1 has no column 'label'.*data.label_field"),
         ("a,b,label\nx,y,1\n", CLEAN, r"train.csv, line 1 .*data.text_field"),
-        ("sentence2,label\nx,1\n", CLEAN, r"train.csv, line 1 has no column 'sentence1'"),
+        ("sentence2,label\nx,1\n", CLEAN, r"train.csv, line 1 has no column 'text'"),
         (CLEAN + "plot,\n", CLEAN, r"train.csv, line 5 has no label"),
         ("text,label\na,pos\nb,Pos\n", CLEAN, r"Every example in .*train.csv has the label"),
     ],

@@ -35,6 +35,7 @@ _WRITTEN = (
 )
 # These settings change how a run is carried out, not what it learns.
 _FREE = ("hardware.", "parallel.", "checkpoint.", "log.", "evaluation.", "profile.", "train.max_")
+_ONCE_GUESSED = ("data.encoding", "data.quotes", "data.ignore_fields", "data.decimal")
 
 
 @dataclass(frozen=True)
@@ -143,6 +144,8 @@ def require_same_recipe(folder: Folder, record: RunRecord, now: RunConfig) -> No
     if after.get("train.steps", 0) > before.get("train.steps", 0):
         del before["train.steps"]
     free = (*_FREE, *NEW_TOKENIZER) if record.notes.given_tokenizer else _FREE
+    # A run may have begun with a release that guessed these. Its files are checked all the same.
+    free += tuple(key for key in _ONCE_GUESSED if before.get(key) in (None, "auto"))
     _refuse_changes(folder, {k: v for k, v in before.items() if not k.startswith(free)}, after)
 
 

@@ -116,6 +116,7 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "--pair", type=_text, metavar="TEXT", help="the second text, or the question's context"
     )
+    sub.add_argument("--pair-field", metavar="NAME", help="the column or field that has it")
 
     sub = command(commands.embed)
     sub.add_argument("model", metavar="MODEL", help=_MODEL)

@@ -11,7 +11,13 @@ from rich.console import Group, RenderableType
 from rtd_jax.cli.process import keep_step_memory
 from rtd_jax.config.parsing import parse_assignments, update
 from rtd_jax.config.recipes import load_recipe
-from rtd_jax.config.settings import DataConfig, FinetuneConfig, PretrainConfig, ReadConfig
+from rtd_jax.config.settings import (
+    DataConfig,
+    FinetuneConfig,
+    PretrainConfig,
+    ReadConfig,
+    TaskConfig,
+)
 from rtd_jax.errors import UserError
 from rtd_jax.report.tables import curves, figures, label_table, show_sweep
 from rtd_jax.report.terminal import messages, results
@@ -91,7 +97,7 @@ def score(arguments: Namespace) -> None:
     texts = (
         read_texts(arguments.input, _reading(arguments)) if arguments.input else [arguments.text]
     )
-    for each in score(load_model(arguments.model, arguments.dtype), texts, compose=True):
+    for each in score(load_model(arguments.model, arguments.dtype), texts):
         if arguments.json:
             _show(arguments, each.to_json())
         else:
@@ -121,7 +127,8 @@ def predict(arguments: Namespace) -> None:
     stored = load_model(arguments.model, arguments.dtype)
     inputs: Any = [arguments.text if arguments.pair is None else (arguments.text, arguments.pair)]
     if arguments.input:
-        inputs = read_inputs(stored, arguments.input, _reading(arguments))
+        config = update(TaskConfig(pair_field=arguments.pair_field), _data(arguments))
+        inputs = read_inputs(stored, arguments.input, config)
     for prediction in predict(stored, inputs):
         _show(arguments, prediction)
 

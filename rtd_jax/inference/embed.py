@@ -31,7 +31,7 @@ def embed(stored: StoredModel, texts: Iterable[str]) -> Iterator[np.ndarray]:
     spec, pooling, tokenizer = stored.network.spec, stored.metadata.pooling, stored.tokenizer
     body = {name: stored.network.params[name] for name in ("embeddings", "encoder")}
     forward, cut = Forward(spec.with_head("none"), body, stored.dtype, pooling), 0
-    for some in chunks(map(checked_text, texts), TEXTS_AT_ONCE):
+    for some in chunks((nfc(checked_text(text)) for text in texts), TEXTS_AT_ONCE):
         if pooling:
             ids, room = tokenizer.encode(list(map(pooling.prepared, some))), pooling.max_length - 2
             cut += sum(len(each) > room for each in ids)
@@ -73,7 +73,7 @@ def embed_file(
     ):
         header = {"descr": "<f4", "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
-        for vectors in embed(stored, map(nfc, texts)):
+        for vectors in embed(stored, texts):
             file.write(vectors.astype("<f4").tobytes())
             progress(done := done + len(vectors))
         if done != shape[0]:

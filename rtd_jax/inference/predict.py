@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import islice
 
 from rtd_jax.checkpoints.metadata import TaskSpec
-from rtd_jax.config.settings import ReadConfig, TaskConfig
+from rtd_jax.config.settings import TaskConfig
 from rtd_jax.data.reading.log import Origin, ReadLog
 from rtd_jax.data.reading.readers import format_of, read_lines
+from rtd_jax.data.reading.table import is_absent
 from rtd_jax.errors import UserError
 from rtd_jax.inference.forward import BatchWatcher, Forward
 from rtd_jax.models.stored import StoredModel
@@ -35,17 +36,17 @@ def predict(stored: StoredModel, inputs: Sequence[Input]) -> list[Prediction]:
     report_truncation(cases, task.spec.sequence_length)
     stored.warn_of_length(max((len(x.tokens) for case in cases for x in case.pieces), default=0))
     forward = Forward(stored.network.spec, stored.network.params, stored.dtype)
-    return decode_cases(task, cases, run_cases(forward, cases))
+    return decode_cases(task, cases, run_cases(forward, cases), submitted=False)
 
 
-def read_inputs(stored: StoredModel, source: str, config: ReadConfig) -> list[Example]:
+def read_inputs(stored: StoredModel, source: str, config: TaskConfig) -> list[Example]:
     """The inputs in a file: one on each line, or one in each record."""
     task, log = task_of(stored), ReadLog()
     if format_of(source, config) == "text":
         lines = read_lines(source, config, log, composed=False)
         examples = [task.raw_example(origin, line, is_line=True) for origin, line in lines]
     else:
-        examples = task.read_inputs(source, TaskConfig(**asdict(config)), log)
+        examples = task.read_inputs(source, config, log)
     log.report()
     return [example._replace(target=None) for example in examples]
 
@@ -83,13 +84,20 @@ def run_cases(
 
 
 def decode_cases(
-    task: Task, cases: Sequence[EncodedExample], outputs: Sequence[Outputs]
+    task: Task,
+    cases: Sequence[EncodedExample],
+    outputs: Sequence[Outputs],
+    *,
+    submitted: bool = True,
 ) -> list[Prediction]:
-    """Each prediction, with its example's id if that has one. An empty input gets no label."""
+    """Each prediction, with its example's id if that has one.
+
+    An empty input gets no label, unless it is to be scored, here or by GLUE's server.
+    """
 
     def decode(case: EncodedExample, output: Outputs) -> Prediction:
-        empty = case.example.target is None and not all(map(str.strip, case.example.texts))
-        if empty and task.no_prediction and task.spec.name not in GLUE:  # its server wants one
+        scored = case.example.target is not None or (submitted and task.spec.name in GLUE)
+        if task.no_prediction and not scored and not all(map(str.strip, case.example.texts)):
             return deepcopy(task.no_prediction)
         return task.decode(case, output)
 
@@ -100,14 +108,19 @@ def decode_cases(
 
 
 def _example(task: Task, given: Input, number: int) -> Example:
+    if is_absent(given):
+        given = ""
     if isinstance(given, Example):
         example = given
     elif isinstance(given, str):
         example = task.raw_example(Origin(f"input {number}", 0), given)
-    elif isinstance(given, Sequence) and all(isinstance(text, str) for text in given):
-        example = Example(Origin(f"input {number}", 0), tuple(map(str, given)))
+    elif isinstance(given, Sequence) and all(isinstance(x, str) or is_absent(x) for x in given):
+        texts = tuple("" if is_absent(text) else str(text) for text in given)
+        example = Example(Origin(f"input {number}", 0), texts)
     else:
         raise UserError(f"Input {number} is {repr(given)[:40]}. Give a text, or a list of texts.")
+    if example.texts == ("",) and 1 not in task.text_counts:  # an empty line, among pairs
+        example = example._replace(texts=("", ""))
     example = example._replace(texts=task.composed(example.texts))
     if (count := len(example.texts)) not in task.text_counts:
         remedy = (

@@ -47,10 +47,10 @@ class Score:
         }
 
 
-def score(stored: StoredModel, texts: Iterable[str], *, compose: bool = False) -> Iterator[Score]:
+def score(stored: StoredModel, texts: Iterable[str]) -> Iterator[Score]:
     """Scores each text. The texts are read as they are needed, so there may be any number.
 
-    With `compose`, the model reads them in NFC. Offsets always point into the texts as given.
+    The model reads them in NFC, as in training. Offsets point into the texts as given.
     """
     spec, tokenizer = stored.network.spec, stored.tokenizer
     if spec.head != "rtd":
@@ -60,15 +60,13 @@ def score(stored: StoredModel, texts: Iterable[str], *, compose: bool = False) -
         )
     forward = Forward(spec, stored.network.params, stored.dtype)
     for some in chunks(map(checked_text, texts), TEXTS_AT_ONCE):
-        encoded = tokenizer.encode_with_offsets(list(map(nfc, some)) if compose else some)
+        encoded = tokenizer.encode_with_offsets(list(map(nfc, some)))
         parts: list[list[np.ndarray]] = [[] for _ in some]
         for index, logits in window_outputs(stored, forward, [text.ids for text in encoded]):
             parts[index].append(logits)
         for text, (ids, offsets), stretches in zip(some, encoded, parts, strict=True):
             outputs = np.concatenate(stretches, dtype=np.float64)[1:-1]
-            yield _score(
-                stored, text, ids, places_in(text)[offsets] if compose else offsets, outputs
-            )
+            yield _score(stored, text, ids, places_in(text)[offsets], outputs)
 
 
 def _score(

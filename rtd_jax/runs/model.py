@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import tokenizers
 
-from rtd_jax.config.settings import Dtype, ReadConfig
+from rtd_jax.config.parsing import update
+from rtd_jax.config.settings import Dtype, ReadConfig, TaskConfig
 from rtd_jax.data.batch import Params
 from rtd_jax.data.reading import ReadLog
 from rtd_jax.data.reading.held import as_sources, has_columns
+from rtd_jax.data.reading.table import is_absent
 from rtd_jax.errors import UserError
 from rtd_jax.inference.embed import embed, warn_if_untrained
 from rtd_jax.inference.export import export
@@ -51,7 +53,8 @@ class Model:
     """An encoder with its head and its tokenizer. `rtd_jax.load` makes one.
 
     `score`, `embed` and `predict` give a result for each of several inputs, or, for one string,
-    that result alone. They also take records, a DataFrame or a Dataset.
+    that result alone. They also take records, a DataFrame or a Dataset, and then `reading` takes
+    the `data.*` settings that name columns, such as `text_field`.
     """
 
     def __init__(self, stored: StoredModel) -> None:
@@ -107,10 +110,10 @@ class Model:
         return network(jnp.asarray(tokens), segments, types, dropout_key)
 
     @overload
-    def score(self, texts: str) -> Result: ...  # type: ignore[overload-overlap]
+    def score(self, texts: str, **reading: Any) -> Result: ...  # type: ignore[overload-overlap]
     @overload
-    def score(self, texts: Iterable[str]) -> list[Result]: ...
-    def score(self, texts: str | Iterable[str]) -> Result | list[Result]:
+    def score(self, texts: Iterable[str], **reading: Any) -> list[Result]: ...
+    def score(self, texts: str | Iterable[str], **reading: Any) -> Result | list[Result]:
         """How likely each token is to have been replaced, in texts of any length.
 
         `score` is the mean log probability that a token is original, so higher is more plausible.
@@ -126,9 +129,10 @@ class Model:
         """
         if isinstance(texts, str):
             return self.score([texts])[0]
-        return ScoreResults(ScoreResult(x.to_json()) for x in score(self._stored, _texts(texts)))
+        scores = score(self._stored, _texts(texts, reading))
+        return ScoreResults(ScoreResult(each.to_json()) for each in scores)
 
-    def embed(self, texts: str | Iterable[str]) -> np.ndarray:
+    def embed(self, texts: str | Iterable[str], **reading: Any) -> np.ndarray:
         """One vector for each text, [N, D].
 
         A sentence encoder pools, normalises and cuts texts as it was trained to. Any other model
@@ -145,13 +149,15 @@ class Model:
             self._has_embedded = True
             warn_if_untrained(self._stored)
         none = np.zeros((0, self._stored.network.spec.width), np.float32)
-        return np.concatenate([none, *embed(self._stored, _texts(texts, titled=True))])
+        return np.concatenate([none, *embed(self._stored, _texts(texts, reading, titled=True))])
 
     @overload
-    def predict(self, inputs: str) -> Result: ...  # type: ignore[overload-overlap]
+    def predict(self, inputs: str, **reading: Any) -> Result: ...  # type: ignore[overload-overlap]
     @overload
-    def predict(self, inputs: Iterable[str | Sequence[str]]) -> list[Result]: ...
-    def predict(self, inputs: str | Iterable[str | Sequence[str]]) -> Result | list[Result]:
+    def predict(self, inputs: Iterable[str | Sequence[str]], **reading: Any) -> list[Result]: ...
+    def predict(
+        self, inputs: str | Iterable[str | Sequence[str]], **reading: Any
+    ) -> Result | list[Result]:
         r"""A fine-tuned model's predictions.
 
         An input is a text, a pair of texts, a question with its context, or a sentence's words.
@@ -169,10 +175,11 @@ class Model:
         """
         if isinstance(inputs, str):
             return self.predict([inputs])[0]
+        config = update(TaskConfig(), reading)
         if not has_columns(inputs):
             return predict(self._stored, list(inputs))
         with as_sources(inputs, "inputs") as [source]:
-            return predict(self._stored, read_inputs(self._stored, source, ReadConfig()))
+            return predict(self._stored, read_inputs(self._stored, source, config))
 
     def evaluate(self, data: Sources, **reading: Any) -> Result:
         """A fine-tuned model's scores on labelled data, or a pre-trained one's figures on text.
@@ -223,11 +230,12 @@ class Model:
         return export(changed, out, network)
 
 
-def _texts(given: Iterable[str], *, titled: bool = False) -> Iterable[str]:
+def _texts(given: Iterable[str], reading: dict[str, Any], *, titled: bool = False) -> Iterable[str]:
     """The texts themselves, or the column of a table that holds them."""
+    config = update(ReadConfig(), reading)
     if not has_columns(given):
-        return given
+        return ("" if is_absent(text) else text for text in given)
     with as_sources(given, "texts") as [source]:
         if titled:
-            return list(read_searchable(source, ReadConfig(), ReadLog()))
-        return list(read_texts(source, ReadConfig()))
+            return list(read_searchable(source, config, ReadLog()))
+        return list(read_texts(source, config))

@@ -1,6 +1,7 @@
 """Multi-label classification: any number of labels for a whole text or pair, or none."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -76,6 +77,12 @@ class Multilabel(Task):
             for label in example.target or ()
             if self.class_of(label) is None
         }
+        for label, origin in unseen.items():
+            if any(self.class_of(part) is not None for part in re.split("[|;,\n]", label)):
+                raise UserError(
+                    f"{origin} has {label!r}, which joins several labels. Part them as the "
+                    "training file does, or write them as a list."
+                )
         for label, origin in list(unseen.items())[:5]:
             log.warning(
                 f"{origin} has the label {label!r}, which the training data does not have. "

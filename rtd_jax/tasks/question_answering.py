@@ -49,6 +49,7 @@ class QuestionAnswering(Task):
     """
 
     head = "question_answering"
+    no_prediction: ClassVar = {"answer": "", "start": None, "end": None}
     summary = "model for extractive question answering"
     defaults: ClassVar = {"train.sequence_length": 384}
     main_score = "f1"

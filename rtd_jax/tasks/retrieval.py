@@ -17,6 +17,7 @@ from rtd_jax.data.reading import (
     read_table,
     read_texts,
 )
+from rtd_jax.data.reading.log import option
 from rtd_jax.data.reading.roles import (
     ANSWER,
     JUDGEMENT,
@@ -164,7 +165,7 @@ def _judged(fields: dict[str, Any], column: str | None, count: int, origin: Orig
         raise UserError(
             f"{origin}: {column!r} is {fields[column]!r:.40}, so not all pairs may belong "
             "together. Judge each answer 1 or 0, or keep only the right ones and use "
-            f"--set data.ignore_fields={column}."
+            f"{option('ignore_fields', column)}."
         )
     return rights
 

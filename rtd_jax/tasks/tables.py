@@ -9,7 +9,9 @@ from typing import Any
 from rtd_jax.checkpoints.metadata import TaskSpec
 from rtd_jax.config.settings import TaskConfig
 from rtd_jax.data.reading import Origin, ReadLog, Table, format_of, read_lines, read_table
+from rtd_jax.data.reading.log import option
 from rtd_jax.data.reading.roles import ID_NAMES, LABELS, PAIR, TEXT, Columns, Role, names_of
+from rtd_jax.data.reading.table import is_absent
 from rtd_jax.errors import UserError
 from rtd_jax.tasks.cells import flag, is_missing, label_items, spell_label
 from rtd_jax.tasks.examples import Example, refuse_missing_marks
@@ -53,6 +55,7 @@ def read_label_sets(
     texts, table = _text_columns(columns, spec, config), columns.table
     spec = replace(spec, text_fields=texts, label_field=label or spec.label_field)
     if not spec.label_field and (flags := columns.left):
+        _refuse_ids_that_are_flags(columns)
         log.use(table.origin.file, labels=f"{len(flags)} columns of 0 and 1")
         examples = _examples(table, texts, log, _flags_of(flags), labelled=labelled)
         return _without_empty_targets(examples, labelled), spec
@@ -115,14 +118,25 @@ def _cell_of(label: str | None) -> _Target:
     return lambda _, fields: label and ("" if fields[label] is None else fields[label])
 
 
+def _refuse_ids_that_are_flags(columns: Columns) -> None:
+    """A label may be called `lost_id` or `price index`."""
+    for name in columns.ids:
+        values = columns.values(name)
+        if len(values) > 3 and None not in map(flag, values):
+            raise UserError(
+                f"{columns.table.origin}: {name!r} is named like an id, but holds 1 and 0. If it "
+                f"is a label, rename it. If not, use {option('ignore_fields', name)}."
+            )
+
+
 def _flags_of(names: Sequence[str]) -> _Target:
     def labels(origin: Origin, fields: dict[str, Any]) -> tuple[str, ...]:
         for name in names:
             if flag(fields[name]) is None:
                 raise UserError(
                     f"{origin}: {name!r} is {fields[name]!r:.40}, but a label's column holds 1 or "
-                    f"0. If it is no label, use --set data.ignore_fields={name}. If it lists the "
-                    f"labels, use --set data.label_field={name}."
+                    f"0. If it is no label, use {option('ignore_fields', name)}. If it lists "
+                    f"the labels, use {option('label_field', name)}."
                 )
         return tuple(name for name in names if flag(fields[name]))
 
@@ -133,7 +147,7 @@ def _examples(
     table: Table, texts: Sequence[str], log: ReadLog, target: _Target, *, labelled: bool
 ) -> list[Example]:
     def text(cell: Any, column: str, origin: Origin) -> str:
-        missing = cell is None or cell != cell  # pandas has NaN for an empty cell
+        missing = is_absent(cell)
         if isinstance(cell, list | dict) or (missing and labelled):
             found = "is missing" if missing else f"is {cell!r:.40}"
             raise UserError(f"{origin}: {column!r} {found}, and text is needed. Mend or remove it.")

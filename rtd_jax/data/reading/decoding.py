@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Iterator
 from itertools import chain
 
+import chardet
 import numpy as np
 
 from rtd_jax.config.settings import ReadConfig
@@ -14,10 +15,7 @@ from rtd_jax.data.reading.files import File
 from rtd_jax.data.reading.log import Origin, ReadLog, option
 from rtd_jax.errors import UserError
 
-_MARKS = {  # UTF-32's comes first, since it begins with UTF-16's
-    "\ufeff".encode(name): name
-    for name in ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
-}
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-32")  # the last three by their byte-order mark
 
 
 def nfc(text: str) -> str:
@@ -41,8 +39,12 @@ def places_in(given: str) -> np.ndarray:
 
 def encoding_of(head: bytes, config: ReadConfig) -> str:
     """That of a byte-order mark, or else the user's, or else UTF-8."""
-    marked = (name for mark, name in _MARKS.items() if head.startswith(mark))
-    name = next(marked, config.encoding or "utf-8")
+    name = chardet.detect(
+        head, max_bytes=4, include_encodings=_UNICODE, no_match_encoding="utf-8", compat_names=False
+    )["encoding"]
+    if name and name != "utf-8":
+        return name
+    name = config.encoding or "utf-8"
     try:
         b"\0\0\0\0".decode(name, errors="replace")
     except (LookupError, ValueError):
@@ -64,7 +66,8 @@ def text_blocks(file: File, config: ReadConfig, log: ReadLog) -> Iterator[str]:
         try:
             text = newlines.decode(decoder.decode(block, not block), not block)
         except UnicodeDecodeError as error:
-            before = newlines.decode(error.object[: error.start].decode(encoding, "replace"), True)
+            sound = error.object[: error.start].decode(error.encoding, "replace")
+            before = newlines.decode(sound, True)
             cause = f"the byte 0x{error.object[error.start]:02X}, which is not valid {encoding}"
             raise _refusal(file, line, before, cause) from None
         if "\0" in text:

@@ -19,6 +19,7 @@ from rtd_jax.errors import UserError
 _NO_DELIMITER = "\0"  # decoded text never has it, so each row is one cell
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";"}
 _MOST_TITLE_ROWS = 20
+_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
 
 _Row = tuple[Origin, list[str]]
 
@@ -184,30 +185,34 @@ class _Sheet:
     def _joins_rows(self, cells: list[str]) -> bool:
         """Two stray quotes make one valid record of the rows between them.
 
-        Prose has commas too, so its lines must also open or end as the table's rows do.
+        Prose has commas too, so its lines must also open and end as the table's rows do.
         """
-        text = self.delimiter.join(cells)
+        text = self.delimiter.join(_THOUSANDS.sub("", cell) for cell in cells)
         rows = [line.split(self.delimiter) for line in text.split("\n") if line]
         if len(cells) == 1 or len(rows) == 1 or any(len(row) < len(cells) for row in rows):
             return False
-        outer = {0: rows[1:], -1: rows[:-1]}  # the rows whose first, or last, cell lay in quotes
-        return self.delimiter == "\t" or any(
-            2 * sum(_shape(row[side]) in shapes for row in outer[side]) >= len(outer[side])
-            for side in outer
-            for shapes in [self._shapes[side] | {_shape(cells[side])}]
-            if "\n" not in cells[side]
-        )
+        if self.delimiter == "\t":
+            return True
+        sound = [cells, *(row for row in self._first_rows if len(row) == len(cells))]
+
+        def fits(side: int, quoted: list[list[str]]) -> bool:
+            usual = {look for row in sound for look in _looks(row[side].strip())}
+            return 2 * sum(bool(_looks(row[side]) & usual) for row in quoted) >= len(quoted)
+
+        sides = [(0, rows[1:]), (-1, rows[:-1])]  # the rows whose first, or last, cell was quoted
+        verdicts = [fits(side, quoted) for side, quoted in sides if "\n" not in cells[side]]
+        return bool(verdicts) and all(verdicts)
 
     @cached_property
-    def _shapes(self) -> dict[int, set[str]]:
-        rows = _sample(self.top[self.first_line :], self.delimiter).values()
-        return {side: {_shape(row[side]) for row in rows} for side in (0, -1)}
+    def _first_rows(self) -> list[list[str]]:
+        return list(_sample(self.top[self.first_line :], self.delimiter).values())
 
 
-def _shape(cell: str) -> str:
-    """What a column's cells share: a label is itself, and all numbers or sentences are alike."""
-    is_sentence = len(cell.split()) > 2 and cell[0] != " "  # a space marks a comma within one
-    return "\n" if is_sentence else re.sub(r"-?\d[\d.]*", "0", cell.strip())
+def _looks(cell: str) -> set[str]:
+    """What a column's cells may share: a label, the form of a number or an id, or being prose."""
+    if not cell[:1].isalnum() and not cell.startswith("-"):  # a space marks a comma in a sentence
+        return {cell.strip()}
+    return {cell.strip(), "\n" if len(cell.split()) > 2 else re.sub(r"-?\d+(\.\d+)?", "0", cell)}
 
 
 def _without_empty_end(cells: list[str]) -> list[str]:

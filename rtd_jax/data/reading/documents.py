@@ -16,7 +16,7 @@ from rtd_jax.data.reading.log import Origin, ReadLog, option
 from rtd_jax.data.reading.passages import Fragment, Passage, cut_passages
 from rtd_jax.data.reading.readers import file_table, format_of, read_lines, read_table
 from rtd_jax.data.reading.roles import ANY_TEXT, Columns, names_of
-from rtd_jax.data.reading.table import Table
+from rtd_jax.data.reading.table import Table, is_absent
 from rtd_jax.data.reading.tfds import is_tfds, open_split
 from rtd_jax.errors import UserError
 
@@ -46,9 +46,7 @@ def read_texts(source: str, config: ReadConfig, log: ReadLog) -> Iterator[str]:
     table = read_table(source, config, log, names_of(config))
     field = _text_field(table, config)
     log.use(table.origin.file, text_field=field)
-    yield from (
-        _as_text(fields[field], origin, field) or "" for origin, fields in table.raw_records()
-    )
+    yield from (_as_text(fields[field], origin, field) for origin, fields in table.raw_records())
 
 
 def _fragments(sources: Sequence[str], config: DataConfig, log: ReadLog) -> Iterator[Fragment]:
@@ -157,11 +155,11 @@ def _text_field(table: Table, config: ReadConfig) -> str:
     return field
 
 
-def _as_text(value: Any, origin: Origin, field: str) -> str | None:
-    if value is None or isinstance(value, str):
+def _as_text(value: Any, origin: Origin, field: str) -> str:
+    if isinstance(value, str):
         return value
-    if isinstance(value, float) and value != value:  # pandas writes a missing text as NaN
-        return None
+    if is_absent(value):
+        return ""
     if isinstance(value, bytes):  # Parquet's writers do not all mark strings as such
         try:
             return value.decode()

@@ -10,6 +10,7 @@ from typing import Any
 
 from rtd_jax.data.reading.files import HELD
 from rtd_jax.data.reading.parquet import with_label_names
+from rtd_jax.data.reading.table import is_absent
 from rtd_jax.errors import UserError
 
 # One word of ASCII, or any with a slash; a URL or a path from a root; or a name with an extension.
@@ -106,7 +107,7 @@ def _records(given: Any, name: str) -> Iterable[Any]:
 
 
 def _plain(value: Any) -> Any:
-    if type(value).__name__ in ("NAType", "NaTType"):
+    if is_absent(value):
         return None
     if isinstance(value, set):
         return sorted(value)

@@ -1,10 +1,9 @@
 """What reading tells the user: where a record came from, what was chosen and what was skipped."""
 
 import logging
+import shlex
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
-
-from rtd_jax.config.settings import DataConfig
 
 logger = logging.getLogger(__name__)
 
@@ -22,10 +21,8 @@ class Origin(NamedTuple):
 
 def option(field: str, value: str) -> str:
     """Both spellings of a reading option, since readers do not know which command runs them."""
-    setting = f"--set data.{field}={value}"
-    if field not in DataConfig.__dataclass_fields__:  # only fine-tuning has it, and has no flags
-        return setting
-    return f"--{field.replace('_', '-')} {value} (in training, {setting})"
+    value = shlex.quote(value)  # it may be the name of a user's column
+    return f"--{field.replace('_', '-')} {value} (in training, --set data.{field}={value})"
 
 
 class ReadLog:
@@ -47,7 +44,7 @@ class ReadLog:
         self._first_skipped.setdefault(reason, origin)
 
     def warn(self, topic: str, message: str) -> None:
-        """Notes a guess that the user should check. The first message on a topic is kept."""
+        """Notes something that the user should know. The first message on a topic is kept."""
         self._warnings.setdefault(topic, message)
 
     def summary(self) -> dict[str, Any]:

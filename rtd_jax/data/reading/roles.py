@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from rtd_jax.config.settings import ReadConfig
 from rtd_jax.data.reading.log import option
-from rtd_jax.data.reading.table import Table, fold
+from rtd_jax.data.reading.table import Table, fold, is_absent
 from rtd_jax.errors import UserError, suggest
 
 
@@ -39,7 +39,7 @@ _NUMBERS = ["score", "rating", "value"]
 
 ANY_TEXT = Role("text", "text_field", [["text"], [*_TEXTS, *_OPENINGS]])  # where no pair is read
 TEXT = Role("text", "text_field", [_OPENINGS, ["text"], _TEXTS])
-PAIR = Role("second text", "pair_field", [["text_pair"]])
+PAIR = Role("second text", "pair_field", [["text_pair", "pair"]])
 LABEL = Role("label", "label_field", [["label"], ["labels", *_CLASSES, *_NUMBERS]])
 VALUE = Role("value", "label_field", [["label", "labels", "target", *_NUMBERS], _CLASSES])
 LABELS = Role(
@@ -120,14 +120,18 @@ class Columns:
         return found
 
     @property
+    def ids(self) -> list[str]:
+        return [column for column in self._free if _BOOKKEEPING.fullmatch(fold(column))]
+
+    @property
     def left(self) -> list[str]:
         """The columns that have no role, other than ids."""
-        return [column for column in self._free if not _BOOKKEEPING.fullmatch(fold(column))]
+        return [column for column in self._free if column not in self.ids]
 
     def refuse_left(self, could_be: Callable[[list[str]], bool], noun: str, setting: str) -> None:
         """Refuses a column without a role, if its values are such that it may have been meant."""
         for column in self.left:
-            if (values := self._values(column)) and could_be(values):
+            if (values := self.values(column)) and could_be(values):
                 raise UserError(
                     f"{self.table.origin}: {column!r} would be passed over, but it could be "
                     f"{noun}. If it is, name it with {option(setting, 'NAME')}. If not, remove "
@@ -137,13 +141,13 @@ class Columns:
     def refuse_other_texts(self, pair: Role | None = None) -> None:
         """Refuses to lose a text, or to take a column of numbers for one because of its name."""
         for column, role in self._taken.items():
-            values = self._values(column) if role.setting != "label_field" else []
+            values = self.values(column) if role.setting != "label_field" else []
             if len(values) > 1 and fold(column) != "text" and are_numbers_or_flags(values):
                 raise self._refusal(f"{column!r} has a text's name, but holds no words", ANY_TEXT)
         noun, setting = ("a second text", pair.setting) if pair else ("the text", "text_field")
         self.refuse_left(_are_prose, noun, setting)
 
-    def _values(self, column: str) -> list[str]:
+    def values(self, column: str) -> list[str]:
         """Of a table that is not held in memory, those of the first records."""
         records = islice(self.table.raw_records(), None if self.table.held else 100)
         return [value for record in records for value in _leaves(record.fields[column])]
@@ -175,9 +179,10 @@ def _leaves(cell: Any) -> list[str]:
     if isinstance(cell, dict | list):
         items = cell.values() if isinstance(cell, dict) else cell
         return [leaf for item in items for leaf in _leaves(item)]
-    text = "" if cell is None or cell != cell else str(cell).strip()  # NaN differs from itself
+    text = "" if is_absent(cell) else str(cell).strip()
     return [text] if text else []
 
 
 def _ignored(config: ReadConfig) -> list[str]:
-    return config.ignore_fields.split(",") if config.ignore_fields else []
+    """A column's own name may have a comma."""
+    return [names, *names.split(",")] if (names := config.ignore_fields) else []

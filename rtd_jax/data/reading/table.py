@@ -1,5 +1,6 @@
 """Records with named fields: what every format but plain text is read as."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -50,6 +51,12 @@ class Table:
 def fold(name: str) -> str:
     """What is left of a name without its case and stray spaces."""
     return " ".join(nfc(name).casefold().split())
+
+
+def is_absent(cell: Any) -> bool:
+    """Whether it is None, or what pandas has in place of that."""
+    is_nan = isinstance(cell, float) and math.isnan(cell)
+    return cell is None or is_nan or type(cell).__name__ in ("NAType", "NaTType")
 
 
 def _tidy(value: Any) -> Any:
