@@ -145,8 +145,10 @@ def require_same_recipe(folder: Folder, record: RunRecord, now: RunConfig) -> No
         del before["train.steps"]
     free = (*_FREE, *NEW_TOKENIZER) if record.notes.given_tokenizer else _FREE
     # A run may have begun with a release that guessed these. Its files are checked all the same.
-    free += tuple(key for key in _ONCE_GUESSED if before.get(key) in (None, "auto"))
-    _refuse_changes(folder, {k: v for k, v in before.items() if not k.startswith(free)}, after)
+    unset = tuple(key for key in _ONCE_GUESSED if before.get(key) in (None, "auto"))
+    _refuse_changes(
+        folder, {k: v for k, v in before.items() if not k.startswith(free + unset)}, after
+    )
 
 
 def require_same_inputs(folder: Folder, earlier: RunRecord, now: RunRecord) -> None:

@@ -110,7 +110,7 @@ class Model:
         return network(jnp.asarray(tokens), segments, types, dropout_key)
 
     @overload
-    def score(self, texts: str, **reading: Any) -> Result: ...  # type: ignore[overload-overlap]
+    def score(self, texts: str, **reading: Any) -> Result: ...
     @overload
     def score(self, texts: Iterable[str], **reading: Any) -> list[Result]: ...
     def score(self, texts: str | Iterable[str], **reading: Any) -> Result | list[Result]:
@@ -152,7 +152,7 @@ class Model:
         return np.concatenate([none, *embed(self._stored, _texts(texts, reading, titled=True))])
 
     @overload
-    def predict(self, inputs: str, **reading: Any) -> Result: ...  # type: ignore[overload-overlap]
+    def predict(self, inputs: str, **reading: Any) -> Result: ...
     @overload
     def predict(self, inputs: Iterable[str | Sequence[str]], **reading: Any) -> list[Result]: ...
     def predict(

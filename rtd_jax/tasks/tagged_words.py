@@ -153,7 +153,7 @@ def _conll_sentences(source: str, config: TaskConfig, log: ReadLog) -> list[list
     lines = [(origin, _cells(line)) for origin, line in read_lines(source, config, log)]
     widths = Counter(len(cells) for _, cells in lines if cells and cells[0][0] != "#")
     width = max(widths, key=widths.__getitem__, default=2)
-    sentences = []
+    sentences: list[list[_Row]] = []
     for file, block in groupby(lines, lambda line: line[1] and line[0].file):
         rows: list[_Row] = []
         for origin, cells in block if file else ():
