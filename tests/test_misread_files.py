@@ -11,14 +11,16 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from task_files import cases_of, read, write
+from task_files import cases_of, read, tokenizer, write
 from test_reading_documents import read as documents
 
-from rtd_jax.config.settings import ReadConfig
+from rtd_jax.checkpoints.metadata import TaskSpec
+from rtd_jax.config.settings import FinetuneConfig, ReadConfig
 from rtd_jax.data.reading.decoding import places_in
 from rtd_jax.data.reading.log import ReadLog
 from rtd_jax.data.reading.readers import read_table
 from rtd_jax.errors import UserError
+from rtd_jax.runs.task_data import read_task_data
 
 
 def tagged(data):
@@ -337,6 +339,15 @@ def test_class_labels_in_parquet_have_their_names(tmp_path, wrap):
     data = read("tagging", str(tmp_path / "a.parquet"), test=[test := f"{tmp_path}/test.parquet"])
     assert tagged(data) == [[("Anna", "B-PER"), ("lives", "O")]]
     assert data.test[test][0].example.target is None
+
+
+def test_a_row_that_lacks_a_text_is_left_out_unless_a_resumed_run_had_it(tmp_path, caplog):
+    file = write(tmp_path, "a.csv", "sentence1,sentence2,score\na,b,1\nc,d,2\nTotal,,3\n")
+    assert labelled(read("regression", file)) == [("a", "b", 1), ("c", "d", 2)]
+    assert f"Skipped 1 (row that lacks a text), first at {file}, line 4." in caplog.messages
+    earlier, config = TaskSpec("regression", 8), FinetuneConfig()
+    resumed = read_task_data("regression", tokenizer(), config, file, [file], [], None, earlier)
+    assert len(resumed.training[0]) == 3
 
 
 def test_a_record_with_no_id_gets_none(tmp_path):

@@ -58,6 +58,7 @@ class TaskSpec:
 
     pooling: Pooling | None = None
     temperature: float = 0.1
+    keeps_all_rows: bool = True  # even those that lack a text, as GLUE does
 
 
 @dataclass(frozen=True)

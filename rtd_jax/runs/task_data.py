@@ -67,8 +67,8 @@ def read_task_data(
 
     _require_distinct_outputs(name, test)
     spec = kind.new_spec(name, config, model)
-    if earlier:  # a run goes on with the columns that it began with
-        settled = ("text_fields", "label_field", "label_separator", "columns")
+    if earlier:  # a run goes on with the columns and rows that it began with
+        settled = ("text_fields", "label_field", "label_separator", "columns", "keeps_all_rows")
         spec = replace(spec, **{field: getattr(earlier, field) for field in settled})
     examples, spec = read(train, spec, kind.read_training)
     task = kind(spec, tokenizer).fit(examples)

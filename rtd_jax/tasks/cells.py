@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from rtd_jax.data.reading.log import Origin
-from rtd_jax.data.reading.table import fold
+from rtd_jax.data.reading.table import fold, is_absent
 from rtd_jax.errors import UserError
 
 # What spreadsheets, data frames and databases write in place of a value.
@@ -52,7 +52,7 @@ def label_key(label: str) -> str:
 
 def flag(cell: Any) -> bool | None:
     """Yes or no, or None for anything else. An empty cell says no."""
-    return False if is_missing(cell) else _FLAGS.get(label_key(str(cell)))
+    return False if is_absent(cell) or cell == "" else _FLAGS.get(label_key(str(cell)))
 
 
 def list_items(cell: Any) -> list[Any] | None:

@@ -32,16 +32,16 @@ def read_rows(
     columns = _open(source, spec, config, log, role, labelled=labelled)
     label = columns.require(role) if labelled else columns.take(role)
     texts = _text_columns(columns, spec, config)
-    examples = _examples(columns.table, texts, log, _cell_of(label), labelled=labelled)
+    examples = _examples(columns.table, texts, _cell_of(label), labelled=labelled)
     spec = replace(spec, text_fields=texts, label_field=label)
-    return _without_empty_targets(examples, labelled), spec
+    return _usable(examples, spec, log, labelled), spec
 
 
 def read_inputs(source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog) -> list[Example]:
     """The texts alone, to predict for."""
     columns = _open(source, spec, config, log, TEXT, labelled=False)
     texts = _text_columns(columns, spec, config)
-    return _examples(columns.table, texts, log, _cell_of(None), labelled=False)
+    return _examples(columns.table, texts, _cell_of(None), labelled=False)
 
 
 def read_label_sets(
@@ -57,14 +57,14 @@ def read_label_sets(
     if not spec.label_field and (flags := columns.left):
         _refuse_ids_that_are_flags(columns)
         log.use(table.origin.file, labels=f"{len(flags)} columns of 0 and 1")
-        examples = _examples(table, texts, log, _flags_of(flags), labelled=labelled)
-        return _without_empty_targets(examples, labelled), spec
+        examples = _examples(table, texts, _flags_of(flags), labelled=labelled)
+        return _usable(examples, spec, log, labelled), spec
     if labelled and not label:
         columns.require(role)
     if training and not config.label_field:
         columns.refuse_left(lambda values: None not in map(flag, values), "a label", "label_field")
-    examples = _examples(table, texts, log, _cell_of(label), labelled=labelled)
-    examples = _without_empty_targets(examples, labelled)
+    examples = _examples(table, texts, _cell_of(label), labelled=labelled)
+    examples = _usable(examples, spec, log, labelled)
     if all(example.target is None for example in examples):
         return examples, spec
 
@@ -84,7 +84,7 @@ def _open(
         if spec.name == "cola" and not any(map(_TEXT_HEADER.search, top)):
             header = COLA_COLUMNS
         # GLUE's own files have unbalanced quotes, but never open with one. A quoted copy does.
-        if config.quotes == "auto" and not (top and top[0].startswith('"')):
+        if config.quotes == "auto" and "\t" in "".join(top) and not top[0].startswith('"'):
             config = replace(config, quotes="text")
     names = names_of(config, TEXT.first(_known_texts(spec)), PAIR, label)
     table = read_table(source, config, log, names, header).in_memory()
@@ -144,15 +144,13 @@ def _flags_of(names: Sequence[str]) -> _Target:
 
 
 def _examples(
-    table: Table, texts: Sequence[str], log: ReadLog, target: _Target, *, labelled: bool
+    table: Table, texts: Sequence[str], target: _Target, *, labelled: bool
 ) -> list[Example]:
     def text(cell: Any, column: str, origin: Origin) -> str:
         missing = is_absent(cell)
         if isinstance(cell, list | dict) or (missing and labelled):
             found = "is missing" if missing else f"is {cell!r:.40}"
             raise UserError(f"{origin}: {column!r} {found}, and text is needed. Mend or remove it.")
-        if cell == "" and labelled:
-            log.warn("empty text", f"{origin} has no text in {column!r}. Such examples are kept.")
         return "" if missing else str(cell)
 
     id_column = next(filter(None, map(table.find, ID_NAMES)), None)
@@ -167,11 +165,16 @@ def _examples(
     ]
 
 
-def _without_empty_targets(examples: list[Example], labelled: bool) -> list[Example]:
-    """A test file may keep its column of labels, and leave it empty."""
-    if labelled or not all(x.target == () or is_missing(x.target) for x in examples):
+def _usable(examples: list[Example], spec: TaskSpec, log: ReadLog, labelled: bool) -> list[Example]:
+    """A row without a text teaches nothing. A test file may leave its column of labels empty."""
+    if not labelled and all(x.target == () or is_missing(x.target) for x in examples):
+        return [example._replace(target=None) for example in examples]
+    if not labelled or spec.keeps_all_rows:
         return examples
-    return [example._replace(target=None) for example in examples]
+    for example in examples:
+        if not all(example.texts):
+            log.skip("row that lacks a text", example.origin)
+    return [example for example in examples if all(example.texts)]
 
 
 def _separator(examples: Sequence[Example], training: bool) -> str | None:

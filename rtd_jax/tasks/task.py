@@ -26,6 +26,7 @@ from rtd_jax.objectives.losses import cross_entropy
 from rtd_jax.tasks.batches import TaskBatches
 from rtd_jax.tasks.cells import label_key
 from rtd_jax.tasks.examples import Example
+from rtd_jax.tasks.glue import GLUE
 from rtd_jax.tasks.objective import TaskObjective
 from rtd_jax.tasks.review import Review
 from rtd_jax.tasks.tables import read_inputs
@@ -95,7 +96,7 @@ class Task(ABC):
         """What the settings say, before any file is read."""
         data, length = config.data, config.train.sequence_length
         spec = TaskSpec(name, length, data.window_overlap, data.max_answer_tokens)
-        return replace(spec, positive_label=data.positive_label)
+        return replace(spec, positive_label=data.positive_label, keeps_all_rows=name in GLUE)
 
     @abstractmethod
     def fit(self, examples: Sequence[Example]) -> Self:
