@@ -14,7 +14,6 @@ from rtd_jax.config.settings import Dtype, ReadConfig, TaskConfig
 from rtd_jax.data.batch import Params
 from rtd_jax.data.reading import ReadLog
 from rtd_jax.data.reading.held import as_sources, has_columns
-from rtd_jax.data.reading.table import is_absent
 from rtd_jax.errors import UserError
 from rtd_jax.inference.embed import embed, warn_if_untrained
 from rtd_jax.inference.export import export
@@ -234,7 +233,7 @@ def _texts(given: Iterable[str], reading: dict[str, Any], *, titled: bool = Fals
     """The texts themselves, or the column of a table that holds them."""
     config = update(ReadConfig(), reading)
     if not has_columns(given):
-        return ("" if is_absent(text) else text for text in given)
+        return given
     with as_sources(given, "texts") as [source]:
         if titled:
             return list(read_searchable(source, config, ReadLog()))
