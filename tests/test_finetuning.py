@@ -13,7 +13,7 @@ from small_steps import small_spec
 from task_files import squad, tokenizer, write
 
 from rtd_jax.checkpoints.metadata import Metadata
-from rtd_jax.config.settings import ReadConfig
+from rtd_jax.config.settings import TaskConfig
 from rtd_jax.errors import UserError
 from rtd_jax.inference.export import export
 from rtd_jax.inference.loading import load_model
@@ -137,7 +137,7 @@ def test_each_line_or_record_of_a_file_gets_one_prediction(reviews, tmp_path):
     assert sum(expected[0]["probabilities"].values()) == pytest.approx(1)
     table = "note;REVIEW;label\n" + "".join(f"x;{text};unknown\n" for text in texts)
     for file in write(tmp_path, "a.txt", "\n".join(texts)), write(tmp_path, "a.csv", table):
-        assert predict(stored, read_inputs(stored, file, ReadConfig())) == expected
+        assert predict(stored, read_inputs(stored, file, TaskConfig())) == expected
     assert predict(stored, []) == []
     with pytest.raises(UserError, match="input 2 has 2 text"):
         predict(stored, ["film", ("a", "pair")])
@@ -145,7 +145,7 @@ def test_each_line_or_record_of_a_file_gets_one_prediction(reviews, tmp_path):
 
 def test_a_tab_makes_a_pair_for_a_model_that_was_tuned_elsewhere(reviews, tmp_path):
     stored = replace(load_model(reviews[0]["workdir"]), metadata=Metadata())
-    inputs = read_inputs(stored, write(tmp_path, "a.txt", "film\tgood\nplot\n"), ReadConfig())
+    inputs = read_inputs(stored, write(tmp_path, "a.txt", "film\tgood\nplot\n"), TaskConfig())
     assert [example.texts for example in inputs] == [("film", "good"), ("plot",)]
 
 
@@ -203,7 +203,7 @@ def test_a_reader_answers_or_abstains_by_its_stored_threshold(base, tmp_path):
     threshold = stored.metadata.task.no_answer_threshold
     assert threshold == result["no_answer_threshold"] != 0
     table = write(tmp_path, "a.csv", "context,question\nthe film Rome,Where\nthe film Anna,Where\n")
-    inputs = read_inputs(stored, table, ReadConfig())
+    inputs = read_inputs(stored, table, TaskConfig())
     assert [each["answer"] for each in predict(stored, inputs)] == ["Rome", ""]
 
 
