@@ -24,6 +24,7 @@ def resumed_config(
         raise UserError(f"{folder} holds a {kind} run. Choose another --workdir.")
     before, now = values_of(record.config), values_of(request.config)
     taken = {key: x for key, x in now.items() if key.startswith(_FREE + _FREE_IN_TRAIN)}
+    taken |= {key: now[key] for key in record.unknown if key in request.given}
 
     fixed = {*record.given, *request.given}
     if "recipe" in record.given and before["recipe"] != now["recipe"]:

@@ -14,6 +14,7 @@ _CHANGED_DEFAULTS = (
     "train.attention_dropout",
     "train.keep_best",
 )
+_GUESSED = ("data.encoding", "data.quotes", "data.ignore_fields", "data.decimal")
 
 
 def upgrade(stored: dict[str, Any]) -> None:
@@ -24,6 +25,7 @@ def upgrade(stored: dict[str, Any]) -> None:
 def _from_1(stored: dict[str, Any]) -> None:
     """Format 1 named heads after tasks, and gave a masked language model a discriminator."""
     notes, objective = stored["notes"], stored["config"].get("objective", {})
+    stored["config"].get("model", stored["config"]["train"]).setdefault("attention_dropout", None)
     notes["sequence_length"] = stored["config"]["train"]["sequence_length"]
     notes["steps"] = stored["config"]["train"].get("steps")
     notes["given_tokenizer"] = bool(notes.get("init") or notes.get("init_generator"))
@@ -47,5 +49,7 @@ def _from_1(stored: dict[str, Any]) -> None:
 
 
 def _from_2(stored: dict[str, Any]) -> None:
-    """Format 2 did not say which settings the user gave."""
-    stored["given"] = [key for key, _ in flatten(stored["config"]) if key not in _CHANGED_DEFAULTS]
+    """Format 2 did not say which settings the user gave, nor what its readers had guessed."""
+    values = dict(flatten(stored["config"]))
+    stored["given"] = [key for key in values if key not in _CHANGED_DEFAULTS]
+    stored["unknown"] = [key for key in _GUESSED if values.get(key) in (None, "auto")]

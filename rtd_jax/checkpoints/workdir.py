@@ -42,6 +42,7 @@ class RunRecord:
     inputs: dict[str, str]  # fingerprints of what the run learns from, which a resume must match
     notes: Metadata
     given: tuple[str, ...] = ()  # the settings that were the user's own
+    unknown: tuple[str, ...] = ()  # those that were not recorded, and so a resume may give
 
 
 def encoder_among(networks: Mapping[str, Spec]) -> Spec:
