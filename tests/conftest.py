@@ -25,6 +25,7 @@ gc.set_threshold(200_000)  # as the command line does, to trace faster
 import hypothesis
 import object_store  # noqa: F401 (registers standin://)
 import pytest
+from filelock import FileLock
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40
@@ -64,6 +65,17 @@ def gcs(tmp_path, monkeypatch):
         yield bucket
 
 
+def made_once(factory, name, make):
+    """A path that `make` fills once for all of xdist's workers."""
+    root = factory.getbasetemp()
+    folder = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "once"
+    with FileLock(folder / f"{name}.lock"):
+        if not (done := folder / f"{name}.done").exists():
+            make(folder / name)
+            done.touch()
+    return folder / name
+
+
 @pytest.fixture(scope="session")
 def text_file(tmp_path_factory):
     """About 200 kB of real English, one paragraph to a document."""
@@ -72,9 +84,14 @@ def text_file(tmp_path_factory):
     paragraphs = dict.fromkeys(
         " ".join(p.split()) for t in topics.values() for p in t.split("\n\n")
     )
-    path = tmp_path_factory.mktemp("text") / "manual.txt"
-    path.write_text("\n\n".join([p for p in paragraphs if len(p) > 100][:600]), encoding="utf-8")
-    return path
+    text = "\n\n".join([p for p in paragraphs if len(p) > 100][:600])
+    return made_once(tmp_path_factory, "manual.txt", lambda path: path.write_text(text, "utf-8"))
+
+
+def own_copy_of_run(factory, name, train):
+    """Each worker has its own, since resuming even a finished run locks and rewrites it."""
+    trained = made_once(factory, name, lambda folder: train(folder / "run"))
+    return shutil.copytree(trained / "run", factory.mktemp(name) / "run")
 
 
 @pytest.fixture(scope="session")
@@ -82,21 +99,23 @@ def smoke_run(tmp_path_factory, text_file):
     """The workdir of a finished `smoke` run. Copy it before changing it."""
     import rtd_jax
 
-    workdir = tmp_path_factory.mktemp("smoke") / "run"
-    rtd_jax.pretrain("smoke", data=text_file, workdir=workdir)
-    return workdir
+    def train(workdir):
+        rtd_jax.pretrain("smoke", data=text_file, workdir=workdir)
+
+    return own_copy_of_run(tmp_path_factory, "smoke", train)
 
 
 @pytest.fixture(scope="session")
 def light_run(tmp_path_factory, text_file):
     """The same with the settings `runs.LIGHT`."""
-    from runs import LIGHT, pretrain_arguments
+    from runs import light_arguments
 
     from rtd_jax.cli import main
 
-    workdir = tmp_path_factory.mktemp("light") / "run"
-    assert main(pretrain_arguments(text_file, workdir, **LIGHT)) == 0
-    return workdir
+    def train(workdir):
+        assert main(light_arguments(text_file, workdir)) == 0
+
+    return own_copy_of_run(tmp_path_factory, "light", train)
 
 
 @pytest.fixture

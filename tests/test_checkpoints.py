@@ -145,9 +145,7 @@ def test_a_checkpoint_under_another_steps_name_is_not_trusted(tmp_path):
 
 
 @pytest.mark.parametrize("operation", ["info", "ls", "get_file"])
-def test_a_store_that_fails_is_asked_again_and_never_taken_for_empty(
-    bucket, operation, monkeypatch
-):
+def test_a_store_that_fails_is_never_taken_for_empty(bucket, operation, monkeypatch):
     folder, sound = Folder(f"{bucket}/checkpoints"), getattr(ObjectStore, operation)
     checkpoints = saved(folder, [1, 2])
     folder.write("2.unfinished", "")
@@ -159,10 +157,9 @@ def test_a_store_that_fails_is_asked_again_and_never_taken_for_empty(
         return sound(*arguments, **options)
 
     monkeypatch.setattr(ObjectStore, operation, flaky)
-    monkeypatch.setattr("rtd_jax.storage.folder.RETRY_SECONDS", (0, 0, 0))
     with pytest.raises(Unreachable, match="reset"):
         checkpoints.latest_sound(tidy=True)
-    del failures[3:]
+    failures.clear()
     assert checkpoints.latest_sound(tidy=True) == 2
     assert checkpoints.steps() == [1, 2]
 

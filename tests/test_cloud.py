@@ -1,20 +1,23 @@
 """Buckets through the real gcsfs and an emulator, and a hub that fails, both on loopback."""
 
+import asyncio
 import base64
 import errno
+import math
 import os
 import shutil
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
 import pytest
 from launching import LAUNCH
-from runs import assert_identical, light_arguments, wait_until
-from word_corpus import make_corpus
+from runs import TESTS, assert_identical, light_arguments, wait_until
+from word_corpus import make_corpus, stored_documents
 
 from rtd_jax import UserError
 from rtd_jax.checkpoints.saving import Checkpoints
@@ -41,7 +44,37 @@ def test_the_placeholders_of_folders_are_no_files(gcs):
     folder.require_empty()
 
 
-def test_a_deletion_whose_answer_was_lost_is_done(gcs):
+@pytest.fixture
+def no_pauses(monkeypatch):
+    """gcsfs then retries at once."""
+    monkeypatch.setattr("gcsfs.retry.asyncio", SimpleNamespace(sleep=lambda _: asyncio.sleep(0)))
+
+
+def test_a_busy_bucket_is_asked_again(gcs, no_pauses):
+    folder = Folder(gcs.url) / "run"
+    for use, expected in [
+        (lambda: folder.write("a.txt", "text"), None),
+        (folder.files, ["a.txt"]),
+        (lambda: folder.has("a.txt"), True),
+        (lambda: folder.read("a.txt"), "text"),
+        (lambda: folder.pull("a.txt").read_text(), "text"),
+        (lambda: folder.read_ranges([("a.txt", 1, 3)]), [b"ex"]),
+    ]:
+        gcs.refusals = 5
+        assert use() == expected and not gcs.refusals
+
+
+def test_a_bucket_that_stays_down_is_neither_empty_nor_the_users_mistake(gcs, no_pauses, rtd):
+    (folder := Folder(gcs.url) / "run").write("a.txt", "text")
+    gcs.refusals = 10**6
+    for use in (folder.files, lambda: folder.has("a.txt"), lambda: folder.write("b.txt", "")):
+        with pytest.raises(Unreachable):
+            use()
+    status, _, message = rtd("report", folder, "--out", f"{folder}/report.html")
+    assert status == 1 and "Traceback" not in message
+
+
+def test_a_deletion_whose_answer_was_lost_is_done(gcs, no_pauses):
     (folder := Folder(gcs.url) / "run").write("a.txt", "text")
     gcs.lost_deletes = 1
     folder.clear()
@@ -69,20 +102,60 @@ def test_a_remote_files_digest_is_the_local_ones_in_few_requests(gcs, text_file,
     )
 
 
-def test_a_corpus_that_does_not_fit_the_cache_is_read_by_ranges(gcs, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("rtd_jax.data.preparing.SHARD_VALUES", 100)
-    make_corpus(tmp_path, [list(range(5, 5 + n)) for n in range(20, 60)])
-    remote = Folder(gcs.url) / "corpus"
-    shutil.copytree(tmp_path / "corpus", remote.path)
+@pytest.fixture
+def no_room(monkeypatch):
+    monkeypatch.setenv("RTD_CACHE_GB", "0")
+    monkeypatch.setattr("rtd_jax.storage.folder._BLOCK_BYTES", 50)
+
+
+def uploaded(local, url):
+    remote = Folder(url) / "corpus"
+    shutil.copytree(local, remote.path)
     remote.push_all()
     remote.drop_mirror()
+    return remote
 
-    monkeypatch.setenv("RTD_CACHE_GB", "0.000001")
+
+def test_a_corpus_that_does_not_fit_the_cache_costs_only_the_rows_that_are_read(
+    gcs, no_room, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("rtd_jax.data.preparing.SHARD_VALUES", 100)
+    local = make_corpus(tmp_path, [list(range(5, 5 + n)) for n in range(20, 60)])
+    remote = uploaded(tmp_path / "corpus", gcs.url)
     starts, stream = np.arange(0, 1700, 61), Corpus.open(remote).train
-    expected = Corpus.open(Folder(tmp_path / "corpus")).train.windows(starts, 62)
-    np.testing.assert_array_equal(stream.windows(starts, 62), expected)
+    gcs.requests.clear()
+    assert stream.windows(np.array([0]), 3).tolist() == [[5, 6, 7]]
+    assert sum("alt=media" in each for each in gcs.requests) == 1
+    np.testing.assert_array_equal(stream.windows(starts, 62), local.train.windows(starts, 62))
     assert len(stream.shards) > 5 and not list(remote.path.glob("*.bin"))
-    assert "RTD_CACHE_DIR" in caplog.text
+
+
+def test_shards_that_a_store_cannot_vouch_for_are_read_through_with_a_heartbeat(
+    gcs, no_room, monkeypatch
+):
+    local, beats = TESTS / "fixtures/corpus-v1", []
+    monkeypatch.setattr("rtd_jax.storage.heartbeat.beat", lambda: beats.append(1))
+    remote = uploaded(local, gcs.url)
+    stream = Corpus.open(remote).train
+    documents = stored_documents(stream)
+    assert len(beats) == sum(math.ceil(2 * shard.values / 50) for shard in stream.shards)
+    assert documents == stored_documents(Corpus.open(Folder(local)).train)
+    assert not list(remote.path.glob("*.bin"))
+
+
+@pytest.mark.parametrize("harm", [lambda x: x[:-1] + b"\x01", lambda x: x[:-2], lambda x: x * 2])
+@pytest.mark.parametrize(("store", "version"), [("gcs", 2), ("gcs", 1), ("bucket", 2)])
+def test_a_damaged_shard_is_refused_before_any_row_is_read_by_ranges(
+    store, version, harm, no_room, tmp_path, request
+):
+    local = shutil.copytree(TESTS / f"fixtures/corpus-v{version}", tmp_path / "local")
+    last = local / Corpus.open(Folder(local)).train.shards[-1].name
+    last.write_bytes(harm(last.read_bytes()))
+    place = request.getfixturevalue(store)
+    stream = Corpus.open(uploaded(local, getattr(place, "url", place))).train
+    for _ in range(2):
+        with pytest.raises(UserError, match=f"{last.name} is damaged"):
+            stream.windows(np.array([0]), 2)
 
 
 def test_checkpoints_need_no_renaming_of_folders(tmp_path, monkeypatch):
@@ -172,6 +245,7 @@ def test_a_hub_that_is_busy_is_tried_again_and_is_not_the_users_mistake(
 ):
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
+            asked.append(self.path)
             self.send_error(status)
 
     asked, download = [], huggingface_hub.snapshot_download
@@ -179,12 +253,11 @@ def test_a_hub_that_is_busy_is_tried_again_and_is_not_the_users_mistake(
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
 
         def from_loopback(name, **options):
-            asked.append(name)
             endpoint = f"http://127.0.0.1:{server.server_port}"
             return download(name, endpoint=endpoint, cache_dir=tmp_path, token=False, **options)
 
         monkeypatch.setattr(huggingface_hub, "snapshot_download", from_loopback)
-        monkeypatch.setattr("rtd_jax.storage.folder.RETRY_SECONDS", (0, 0))
+        monkeypatch.setattr("rtd_jax.hub.downloads._RETRY_SECONDS", (0, 0))
         with pytest.raises(error, match=str(status)):
             fetch("me/model")
         server.shutdown()

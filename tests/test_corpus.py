@@ -15,7 +15,7 @@ from word_corpus import UNK, make_corpus, stored_documents, word_tokenizer, writ
 import rtd_jax
 from rtd_jax.config.settings import DataConfig
 from rtd_jax.data import preparing
-from rtd_jax.data.corpus import Corpus, is_corpus
+from rtd_jax.data.corpus import VERSION, Corpus, is_corpus
 from rtd_jax.data.packing import Rows
 from rtd_jax.data.preparing import prepare
 from rtd_jax.errors import UserError
@@ -43,8 +43,9 @@ def copied(tmp_path):
     return shutil.copytree(FIXTURE, tmp_path / "copy")
 
 
-def test_a_corpus_of_format_version_1_opens():
-    corpus = Corpus.open(Folder(FIXTURE))
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_a_corpus_of_each_format_version_opens(version):
+    corpus = Corpus.open(Folder(FIXTURE.with_name(f"corpus-v{version}")))
     assert stored_documents(corpus.train) == [[15, 14], [8], [9, 10, 11, 12, 13]]
     assert stored_documents(corpus.heldout) == [[5, 6, 7]]
     assert (corpus.train.tokens, corpus.heldout.tokens) == (8, 3)
@@ -135,6 +136,12 @@ def test_special_tokens_in_text_stay_text_and_a_high_unknown_rate_is_reported(tm
     assert stored_documents(corpus.train) == [[5, UNK, UNK, 6]]
     assert corpus.summary["unknown_rate"] == 0.5
     assert "50.0% of the tokens are unknown" in caplog.text
+
+
+def test_text_that_is_mostly_unknown_is_refused_and_leaves_nothing(tmp_path):
+    with pytest.raises(UserError, match=r"75\.0% of the tokens are unknown"):
+        prepare_text(tmp_path, "5 other words here")
+    assert not list(tmp_path.glob("*/*"))
 
 
 def test_copies_of_a_document_fall_on_one_side_of_the_split(tmp_path):
@@ -231,7 +238,7 @@ def test_a_missing_or_cut_file_is_named(copied, pattern, harm):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"version": 2}, "newer rtd_jax"), ({"train": {}}, "damaged")]
+    ("change", "message"), [({"version": VERSION + 1}, "newer rtd_jax"), ({"train": {}}, "damaged")]
 )
 def test_a_manifest_that_cannot_be_followed_is_refused(copied, change, message):
     manifest = copied / "corpus.json"

@@ -182,7 +182,6 @@ def test_an_upload_that_fails_leaves_nothing_and_can_be_repeated(run, bucket, mo
         put_file(store, source, target)
 
     with monkeypatch.context() as patch, pytest.raises(Unreachable, match="connection lost"):
-        patch.setattr("rtd_jax.storage.folder.RETRY_SECONDS", ())
         patch.setattr(ObjectStore, "put_file", fail_last)
         export(run, f"{bucket}/out")
     assert Folder(f"{bucket}/out").files() == []

@@ -4,10 +4,10 @@ import signal
 
 import pytest
 from runs import (
-    LIGHT,
     PATIENCE,
     RTD,
     finish,
+    light_arguments,
     logged_step,
     metrics,
     pretrain_arguments,
@@ -15,7 +15,6 @@ from runs import (
     two_hosts,
     wait_until,
 )
-from small_steps import recipe
 
 import rtd_jax
 from rtd_jax import UserError
@@ -24,11 +23,13 @@ from rtd_jax.training import hosts
 
 pytestmark = pytest.mark.slow
 
+IMPATIENT = "from rtd_jax.training import hosts; hosts._HEARTBEAT_SECONDS = 6; "
+
 
 def test_a_signal_to_one_host_stops_both_and_the_same_command_resumes(tmp_path, text_file):
     workdir = tmp_path / "run"
     settings = {"train_steps": 10**6, "checkpoint_every_steps": 10**6, "parallel_mode": "fsdp"}
-    command = RTD + pretrain_arguments(text_file, workdir, **LIGHT, **settings)
+    command = ["-c", IMPATIENT + RTD[1], *light_arguments(text_file, workdir, **settings)]
 
     with two_hosts(command, tmp_path) as processes:
         wait_until(lambda: logged_step(workdir) > 0, *processes)
@@ -65,7 +66,7 @@ def test_a_mistake_that_the_first_host_finds_ends_both(tmp_path):
 @pytest.mark.parametrize("workdir", ["standin://bucket/run", "memory://run"])
 def test_several_hosts_refuse_a_workdir_that_orbax_cannot_write_in(workdir, monkeypatch):
     monkeypatch.setattr("jax.process_count", lambda: 2)
-    with pytest.raises(UserError, match="Several hosts cannot write"), open_run(workdir, recipe()):
+    with pytest.raises(UserError, match="Several hosts cannot write"), open_run(workdir):
         pass
 
 

@@ -3,8 +3,6 @@
 import json
 import math
 import shutil
-import subprocess
-import sys
 import unicodedata
 
 import huggingface_hub
@@ -13,7 +11,7 @@ import numpy as np
 import pytest
 import transformers
 from hub_models import as_run, reference, run_stock, save
-from runs import LIGHT, RTD, TESTS, assert_identical, metrics, pretrain_arguments, saved_steps
+from runs import LIGHT, TESTS, assert_identical, metrics, pretrain_arguments, saved_steps
 from task_files import write
 from test_checkpoints import saved, state
 from word_corpus import make_corpus
@@ -103,21 +101,6 @@ def test_what_a_killed_export_left_does_not_block_the_next(tmp_path):
         rtd_jax.load(STORED / "exported").export(tmp_path)
     (tmp_path / "mine.txt").unlink()
     assert len(rtd_jax.load(STORED / "exported").export(tmp_path)["files"]) == 5
-
-
-def test_a_full_disk_gives_one_message(tmp_path, light_run, text_file):
-    workdir = shutil.copytree(light_run, tmp_path / "run")
-    shutil.rmtree(workdir / "checkpoints/20")
-    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000)); "
-    command = [
-        sys.executable,
-        "-c",
-        limit + RTD[1],
-        *pretrain_arguments(text_file, workdir, **LIGHT),
-    ]
-    result = subprocess.run(command, cwd=TESTS, capture_output=True, text=True)
-    assert result.returncode == 2 and "Could not save step 20" in result.stderr
-    assert "Traceback" not in result.stderr
 
 
 @pytest.mark.slow

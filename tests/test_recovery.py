@@ -2,7 +2,6 @@
 
 import os
 import random
-import resource
 import shutil
 import signal
 import time
@@ -42,6 +41,11 @@ def half_run(tmp_path, light_run):
     return workdir
 
 
+def holds(process, workdir):
+    lease = workdir / "run.lease"
+    return lease.exists() and f"process {process.pid}," in lease.read_text()
+
+
 def test_a_run_that_is_killed_again_and_again_ends_bit_identical(tmp_path, text_file, rtd):
     text = tmp_path / "short.txt"
     text.write_text("\n\n".join(text_file.read_text().split("\n\n")[:20]))
@@ -52,20 +56,20 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_identical(tmp_path, text_
         "log_every_steps": 1,
         "evaluation_every_steps": 50,
     }
-    with started(RTD + pretrain_arguments(text, unbroken, **settings), tmp_path / "log") as process:
-        finish(process)
+    assert rtd(*pretrain_arguments(text, unbroken, **settings))[0] == 0
     corpus = Corpus.open(Folder(unbroken / "corpus"))
     epoch = len(Rows(corpus.train, 32, corpus.tokenizer.vocabulary)) / 8
     assert epoch < SAVE_EVERY - 5
 
-    command, rng = RTD + pretrain_arguments(text, broken, **settings), random.Random(0)
+    arguments, rng = pretrain_arguments(text, broken, **settings), random.Random(0)
     in_a_save = across_an_epoch = 0
     for kill in range(KILLS):
         saved = max(saved_steps(broken), default=0)
         marker = broken / f"checkpoints/{saved + 2 * SAVE_EVERY}.unfinished"
-        with started(command, tmp_path / "log") as process:
-            if kill % 3 == 0:  # while it starts up, prepares, restores or compiles
-                time.sleep(rng.uniform(1, 5))
+        with started(RTD + arguments, tmp_path / "log") as process:
+            if kill % 3 == 0:  # while it prepares, restores or compiles
+                wait_until(lambda: holds(process, broken), process)
+                time.sleep(rng.uniform(0, 1))
             elif kill % 3 == 1:
                 wait_until(marker.exists, process)
                 time.sleep(rng.uniform(0, 0.02))
@@ -81,8 +85,7 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_identical(tmp_path, text_
     print(f"{KILLS} kills: {in_a_save} aimed inside a save, {across_an_epoch} across an epoch")
     assert in_a_save and across_an_epoch
 
-    with started(command, tmp_path / "log") as process:
-        assert "damaged" not in finish(process)
+    assert rtd(*arguments)[0] == 0
     assert_identical(saved_state(broken), saved_state(unbroken))
     assert metrics(broken) == metrics(unbroken)
     left = {path.name for path in (broken / "checkpoints").iterdir()}
@@ -121,18 +124,15 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_run_ends_the_same(
     assert metrics(workdir) == metrics(light_run)
 
 
-def test_a_full_disk_is_a_clear_error_that_keeps_the_last_checkpoint(
-    half_run, light_run, text_file, rtd
+def test_a_full_disk_is_one_clear_error_that_keeps_the_last_checkpoint(
+    tmp_path, half_run, light_run, text_file, rtd
 ):
     """A limit on the size of files makes large writes fail part-way, as a full disk does."""
     arguments = light_arguments(text_file, half_run, checkpoint_keep=1)
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
-    try:
-        status, _, message = rtd(*arguments)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert status == 2 and "Could not save step 20" in message
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000)); "
+    with started(["-c", limit + RTD[1], *arguments], tmp_path / "log") as process:
+        output = finish(process, 2)
+    assert "Could not save step 20" in output and "Traceback" not in output
     assert saved_steps(half_run) == [10]
 
     assert rtd(*arguments)[0] == 0

@@ -18,8 +18,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 def set_up(workdir: str | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a result must not be lost to a narrow locale
         sys.stdout.reconfigure(errors="backslashreplace")
-    # A failed save has one message of ours. These would add a traceback for each of its arrays.
-    for library in ("absl", "asyncio"):
+    # A failed save or request has one message of ours. These would add tracebacks to it.
+    for library in ("absl", "asyncio", "gcsfs"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
     sys.unraisablehook = _unless_from_a_failed_save
     os.environ["MPLBACKEND"] = "agg"  # a notebook names its own, which we may not have

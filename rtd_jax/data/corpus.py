@@ -1,5 +1,6 @@
 """Opens a prepared corpus. `docs/reference.md` describes the stored format."""
 
+import hashlib
 import logging
 import mmap
 import re
@@ -18,7 +19,7 @@ from rtd_jax.storage.folder import Folder, Location, cache_dir, cache_room, is_r
 log = logging.getLogger(__name__)
 
 FORMAT = "rtd_jax corpus"
-VERSION = 1
+VERSION = 2
 MANIFEST = "corpus.json"
 UNFINISHED = "UNFINISHED"
 SHARD_NAME = re.compile(r"tokens-[0-9a-f]{32}\.bin")
@@ -39,6 +40,7 @@ def checksum(path: Path) -> str:
 class Shard(NamedTuple):
     checksum: str
     values: int  # token ids and sentinels
+    crc32c: str | None = None  # to compare with a bucket's own; version 1 has none
 
     @property
     def name(self) -> str:
@@ -102,12 +104,27 @@ class Stream:
         needed = sum(x.values for x in self.shards if not self._is_on_disk(x)) * self.dtype.itemsize
         if needed <= (room := cache_room()):
             return False
-        log.warning(
+        log.info(
             f"{self.folder} needs {needed / 1e9:.3g} GB, and {cache_dir()} has room for "
-            f"{room / 1e9:.3g}. So each row is read from there, which is slower and skips the "
-            "checksums. To keep a copy, set RTD_CACHE_DIR to a folder on a larger disk."
+            f"{room / 1e9:.3g}. So each row is read from there, which is slower. To keep a copy, "
+            "set RTD_CACHE_DIR to a folder on a larger disk."
         )
+        self._verify_in_place()
         return True
+
+    def _verify_in_place(self) -> None:
+        """Reads every remote shard through, but for those whose CRC-32C the store vouches for."""
+        known = self.folder.known_checksums()
+        for shard in self.shards:
+            if shard.crc32c and shard.crc32c == known.get(shard.name):
+                continue
+            log.info(f"Checking {self.folder}/{shard.name}")
+            digest = hashlib.sha256()
+            for block in self.folder.read_blocks(shard.name):
+                digest.update(block)
+                heartbeat.beat()
+            if digest.hexdigest()[:32] != shard.checksum:
+                raise self._damaged(shard)
 
     def frequencies(self, vocab_size: int) -> np.ndarray:
         """Each token's share of the stream, or of evenly spaced stretches of a long one."""
@@ -152,7 +169,10 @@ class Stream:
             if checksum(self.folder.pull(shard.name)) == shard.checksum:
                 return
             path.unlink()
-        raise UserError(f"{self.folder}/{shard.name} is damaged: wrong checksum. {REMEDY}")
+        raise self._damaged(shard)
+
+    def _damaged(self, shard: Shard) -> UserError:
+        return UserError(f"{self.folder}/{shard.name} is damaged: wrong checksum. {REMEDY}")
 
 
 @dataclass(frozen=True)
@@ -219,10 +239,10 @@ def _read_manifest(folder: Folder) -> dict[str, Any]:
             f"{folder}/{MANIFEST} was not written by `rtd prepare`. If it holds text, give the "
             "file itself as the source."
         )
-    if manifest.get("version") != VERSION:
+    if manifest.get("version") not in range(1, VERSION + 1):
         raise UserError(
             f"{folder} is a corpus of format version {manifest.get('version')}, and this rtd_jax "
-            f"reads version {VERSION}. Install a newer rtd_jax, or prepare the corpus again."
+            f"reads up to {VERSION}. Install a newer rtd_jax, or prepare the corpus again."
         )
     return manifest
 

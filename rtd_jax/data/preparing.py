@@ -14,6 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from typing import IO, Any, NamedTuple
 
+import joblib
 import numpy as np
 
 from rtd_jax.config.settings import DataConfig
@@ -22,12 +23,12 @@ from rtd_jax.data.corpus import MANIFEST, UNFINISHED, Shard
 from rtd_jax.data.reading import Passage, ReadLog, read_documents
 from rtd_jax.data.tokenizer import HIGH_UNKNOWN_RATE, Tokenizer
 from rtd_jax.errors import UserError
-from rtd_jax.storage.folder import Folder, cache_room
+from rtd_jax.storage.folder import Folder, cache_room, crc32c
 
 logger = logging.getLogger(__name__)
 
 SHARD_VALUES = 2**29
-BATCH_CHARACTERS = 2**17 * (os.cpu_count() or 1)
+BATCH_CHARACTERS = 2**17 * joblib.cpu_count()
 # A document of more tokens waits on disk, and is never held out: it may be most of the text.
 LONG_DOCUMENT = 2**20
 SCRATCH_NAME = re.compile(r"\.(tokens|tokenizer|tokenizer_config|corpus|UNFINISHED)\..*partial")
@@ -71,6 +72,7 @@ def prepare(
                 train, heldout = heldout, train
             if not train.documents:
                 raise UserError(f"There is no text in {', '.join(map(str, sources))} to prepare.")
+            _check_unknown(unknown / (train.tokens + heldout.tokens), tokenizer)
         except UserError:
             make_room(out)
             raise
@@ -87,7 +89,12 @@ def prepare(
         "documents_without_tokens": without_tokens,
         "reading": log.summary(),
     }
-    _warn(summary, tokenizer)
+    if duplicates:
+        logger.info(f"Dropped {duplicates:,} duplicate document(s).")
+    if without_tokens:
+        logger.warning(
+            f"Left out {without_tokens:,} document(s) of characters that the tokenizer removes."
+        )
     publish(out, tokenizer, {"dtype": dtype.name, "summary": summary, **splits})
     return summary
 
@@ -259,7 +266,7 @@ class StreamWriter:
             self._file.flush()
             os.fsync(self._file.fileno())
             self._file.close()
-            shard = Shard(corpus.checksum(self._scratch), self._values)
+            shard = Shard(corpus.checksum(self._scratch), self._values, crc32c(self._scratch))
             self._scratch.replace(self._out.path / shard.name)
             self._out.push(shard.name)
             copies = sum(each.values for each in self._shards) + shard.values
@@ -269,13 +276,14 @@ class StreamWriter:
             self._file, self._values = None, 0
 
 
-def _warn(summary: dict[str, Any], tokenizer: Tokenizer) -> None:
-    if summary["unknown_rate"] > HIGH_UNKNOWN_RATE:
-        logger.warning(
-            f"{summary['unknown_rate']:.1%} of the tokens are unknown to the tokenizer "
-            f"({tokenizer.name}). Train one on this text, with a vocabulary large enough for it."
-        )
-    if count := summary["duplicates_dropped"]:
-        logger.info(f"Dropped {count:,} duplicate document(s).")
-    if count := summary["documents_without_tokens"]:
-        logger.warning(f"Left out {count:,} document(s) of characters that the tokenizer removes.")
+def _check_unknown(rate: float, tokenizer: Tokenizer) -> None:
+    """A model that sees mostly the unknown token learns nothing, and yet its loss is low."""
+    message = (
+        f"{rate:.1%} of the tokens are unknown to the tokenizer ({tokenizer.name}). Train one on "
+        "this text, with a vocabulary large enough for it. With --init, "
+        "tokenizer.transfer=replace does so."
+    )
+    if rate > 0.5:
+        raise UserError(message)
+    if rate > HIGH_UNKNOWN_RATE:
+        logger.warning(message)

@@ -1,12 +1,14 @@
 """Turns a model's name into a local folder."""
 
 import re
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
 from rtd_jax.errors import Unreachable, UserError, suggest
-from rtd_jax.storage.folder import Folder, is_remote, retrying
+from rtd_jax.storage.folder import Folder, is_remote
 
 _SMALL_FILES = [
     "config.json",
@@ -28,6 +30,7 @@ _WEIGHT_FILES = [
     ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"],
     ["pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-*.bin"],
 ]
+_RETRY_SECONDS = (1, 4, 15)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 
 
@@ -83,29 +86,32 @@ def _copy_from_store(url: str, patterns: list[str]) -> Path:
 
 
 def _copy_from_hub(name: str, patterns: list[str]) -> Path:
+    """The client retries each file, but not its first request, which asks for the revision."""
+    for pause in _RETRY_SECONDS:
+        with suppress(Unreachable):
+            return _download(name, patterns)
+        time.sleep(pause)
+    return _download(name, patterns)
+
+
+def _download(name: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download  # here, since most models are local
 
-    def attempt() -> Path:
-        try:
-            model, _, revision = name.partition("@")
-            return Path(
-                snapshot_download(model, revision=revision or None, allow_patterns=patterns)
-            )
-        except Exception as error:  # its HTTP client's errors share no narrower base with its own
-            fault = _passing_fault(error)
-            cause = str(fault or error).strip().partition("\n")[0].rstrip(".")
-            if fault:
-                raise Unreachable(
-                    f"There is no folder {name!r}, and the Hugging Face Hub does not answer "
-                    f"({cause})."
-                ) from None
-            raise UserError(
-                f"There is no folder {name!r}, and no model of that name could be fetched from the "
-                f"Hugging Face Hub ({cause}). Check the spelling and the connection; for a private "
-                "model, run: hf auth login"
+    model, _, revision = name.partition("@")
+    try:
+        return Path(snapshot_download(model, revision=revision or None, allow_patterns=patterns))
+    except Exception as error:  # its HTTP client's errors share no narrower base with its own
+        fault = _passing_fault(error)
+        cause = str(fault or error).strip().partition("\n")[0].rstrip(".")
+        if fault:
+            raise Unreachable(
+                f"There is no folder {name!r}, and the Hugging Face Hub does not answer ({cause})."
             ) from None
-
-    return retrying(attempt)
+        raise UserError(
+            f"There is no folder {name!r}, and no model of that name could be fetched from the "
+            f"Hugging Face Hub ({cause}). Check the spelling and the connection; for a private "
+            "model, run: hf auth login"
+        ) from None
 
 
 def _passing_fault(error: BaseException | None) -> BaseException | None:

@@ -11,12 +11,11 @@ import json
 import os
 import shutil
 import tempfile
-import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import google_crc32c
 
@@ -24,9 +23,7 @@ from rtd_jax.errors import Unreachable, UserError
 
 Location = str | os.PathLike[str]
 
-Result = TypeVar("Result")
-
-RETRY_SECONDS = (1.0, 4.0, 15.0)
+_BLOCK_BYTES = 2**25
 
 
 def is_remote(location: Location) -> bool:
@@ -67,7 +64,7 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _crc32c(path: Path) -> str:
+def crc32c(path: Path) -> str:
     checksum = google_crc32c.Checksum()
     with path.open("rb") as file:
         while block := file.read(2**20):
@@ -122,14 +119,21 @@ class Folder:
         paths = (path for path in listed if path.is_file())
         return sorted(path.relative_to(self.path).as_posix() for path in paths)
 
-    def checksums(self) -> dict[str, str]:
-        """The CRC-32C of each file, in base 64. Cloud Storage knows them, so nothing is fetched."""
-        prefix = f"{self._prefix}/" if self.remote else ""
-        known = self._ask("find", prefix, detail=True) if self.remote else {}
+    def known_checksums(self) -> dict[str, str]:
+        """Each file's CRC-32C in base 64, if the store knows it, as Cloud Storage does."""
+        if not self.remote:
+            return {}
+        found = self._ask("find", f"{self._prefix}/", detail=True)
         return {
-            name: known.get(prefix + name, {}).get("crc32c") or _crc32c(self.pull(name))
-            for name in self.files()
+            name.removeprefix(f"{self._prefix}/"): details["crc32c"]
+            for name, details in found.items()
+            if details.get("crc32c")
         }
+
+    def checksums(self) -> dict[str, str]:
+        """The CRC-32C of every file. Only those that the store does not know are read."""
+        known = self.known_checksums()
+        return {name: known.get(name) or crc32c(self.pull(name)) for name in self.files()}
 
     def flush(self) -> None:
         """Makes sure that all files have reached the disk."""
@@ -178,6 +182,13 @@ class Folder:
             each if isinstance(each, bytes) else self._ask("cat_file", path, start, stop)
             for each, path, start, stop in zip(found, paths, starts, stops, strict=True)
         ]
+
+    def read_blocks(self, name: str) -> Iterator[bytes]:
+        """All of a remote file, a block at a time and with no copy on the disk."""
+        path = f"{self._prefix}/{name}"
+        size = self._ask("info", path)["size"]
+        for start in range(0, size, _BLOCK_BYTES):
+            yield self._ask("cat_file", path, start, min(start + _BLOCK_BYTES, size))
 
     def write(self, name: str, text: str) -> None:
         """Replaces a file at once: a reader sees the old text or the new, never a part."""
@@ -230,30 +241,17 @@ class Folder:
             self._ask("rm_file", f"{self._prefix}/{name}")
 
     def _ask(self, operation: str, *arguments: Any, **options: Any) -> Any:
-        """Calls the store, again if need be. Stores raise all kinds of errors, so we sort them."""
-
-        def attempt() -> Any:
-            try:
-                return getattr(self._store, operation)(*arguments, **options)
-            except (FileNotFoundError, NotADirectoryError):
-                if operation in ("find", "put_file"):
-                    require_bucket(self.location)
-                raise
-            except Exception as error:
-                if _needs_mending(error):
-                    raise UserError(f"Cannot use {self}: {error}") from error
-                raise Unreachable(f"{self} does not answer: {error}") from error
-
-        return retrying(attempt)
-
-
-def retrying(attempt: Callable[[], Result]) -> Result:
-    """Tries again, after ever longer pauses, while a service is `Unreachable`."""
-    for pause in RETRY_SECONDS:
-        with suppress(Unreachable):
-            return attempt()
-        time.sleep(pause)
-    return attempt()
+        """Calls the store, whose client retries, and sorts the many kinds of its errors."""
+        try:
+            return getattr(self._store, operation)(*arguments, **options)
+        except (FileNotFoundError, NotADirectoryError):
+            if operation in ("find", "put_file"):
+                require_bucket(self.location)
+            raise
+        except Exception as error:
+            if _needs_mending(error):
+                raise UserError(f"Cannot use {self}: {error}") from error
+            raise Unreachable(f"{self} does not answer: {error}") from error
 
 
 def require_bucket(url: str) -> None:
