@@ -15,8 +15,9 @@ def get_profile(length: int, width: int, layers: int, memory: int = 0) -> Config
         {
             # Only products gain from bfloat16, and a narrow network spends little time in them.
             "dtype": "bfloat16" if width >= 128 and _has_bfloat16() else "float32",
-            # A layer's activations then stay near the cache: 4 rows of 128 for `small`.
-            "microbatch_size": max(1, 2**17 // (length * width)),
+            # A narrow layer's activations then stay near the cache. But each microbatch adds up
+            # all gradients, and with under 1,024 tokens that costs more than the cache saves.
+            "microbatch_size": max(1, max(2**17 // width, 1024) // length),
             "steps_per_call": 1,
             "attention": "plain",
             "remat": False,

@@ -172,7 +172,7 @@ def test_a_mistake_in_a_users_file_is_located(tmp_path, line, message):
 
 def test_a_profile_fills_in_only_what_the_user_left_open():
     sizes = {"length": 128, "width": 256, "layers": 12}
-    assert with_profile(HardwareConfig(), "cpu", **sizes).microbatch_size == 4
+    assert with_profile(HardwareConfig(), "cpu", **sizes).microbatch_size == 8
     for platform in ("gpu", "tpu"):
         assert with_profile(HardwareConfig(), platform, **sizes).dtype == "bfloat16"
         assert with_profile(HardwareConfig(dtype="float32"), platform, **sizes).dtype == "float32"

@@ -1,7 +1,8 @@
 """Runs a network over any number of pieces, without dropout, on this host's devices."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import cache
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +21,10 @@ from rtd_jax.nn.layers import ComputeOptions
 from rtd_jax.nn.pooling import pool
 from rtd_jax.storage import heartbeat
 from rtd_jax.training.divergence import DIVERGENCE_REMEDY
-from rtd_jax.training.parallel import precision_of
+from rtd_jax.training.parallel import compiler_options, precision_of
 
-_SHORTEST_ROW = 64
+_SHORTEST_ROW, _SHORT_ROW = 64, 128
+_WORTH_COMPILING = 2**14  # tokens
 # Tokens that one device takes at once. A CPU is fastest while they fit its cache.
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 8192
 
@@ -53,7 +55,10 @@ class Forward:
     def __call__(
         self, pieces: Sequence[Piece], watch: BatchWatcher | None = None
     ) -> list[np.ndarray]:
-        outputs = dict(self._run(pieces, watch)) if pieces else {}
+        outputs: dict[int, np.ndarray] = {}
+        for group in _by_length(pieces):
+            found = self._run([pieces[index] for index in group], watch)
+            outputs |= {group[place]: output for place, output in found}
         return [outputs[index] for index in range(len(pieces))]
 
     def _run(
@@ -69,7 +74,7 @@ class Forward:
             some = rows[first : first + height]
             batch = lay_out([[pieces[index] for index in row] for row in some], (height, length))
             placed = jax.device_put(batch, NamedSharding(self._mesh, PartitionSpec("rows")))
-            outputs = _apply(
+            outputs = _compiled()(
                 self._spec, compute, self._mesh, self._params, placed._replace(targets=None)
             )
             if self._pooling:
@@ -96,6 +101,14 @@ class Forward:
 _pool = jax.jit(pool, static_argnums=(2, 3))
 
 
+def _by_length(pieces: Sequence[Piece]) -> list[list[int]]:
+    """Attention costs more in long rows, so many short pieces are not packed with a long one."""
+    lengths = np.array([len(piece.tokens) for piece in pieces])
+    short = lengths <= _SHORT_ROW
+    short &= lengths[short].sum() >= _WORTH_COMPILING
+    return [np.flatnonzero(group).tolist() for group in (short, ~short) if group.any()]
+
+
 def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
@@ -108,7 +121,11 @@ def _compute(spec: NetworkSpec, dtype: Dtype, length: int) -> ComputeOptions:
     return compute_for(hardware, [spec.attention_needs._replace(dropout=0)], length)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@cache
+def _compiled() -> Callable[..., Any]:
+    return jax.jit(_apply, static_argnums=(0, 1, 2), compiler_options=compiler_options())
+
+
 def _apply(
     spec: NetworkSpec, compute: ComputeOptions, mesh: Mesh, params: Params, batch: Batch
 ) -> jax.Array:
