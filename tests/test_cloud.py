@@ -95,7 +95,7 @@ def test_a_remote_files_digest_is_the_local_ones_in_few_requests(gcs, text_file,
     assert describe_sources([str(folder)], ReadConfig()) == describe_sources(
         [str(text_file)], ReadConfig()
     )
-    assert sum("alt=media" in each for each in gcs.requests) == 3  # its start twice, and all
+    assert sum("alt=media" in each for each in gcs.requests) == 2  # its start, and all
     monkeypatch.setattr(digest, "_BUDGET", 1)  # so that it is sampled
     assert describe_sources([str(folder)], ReadConfig()) == describe_sources(
         [str(text_file)], ReadConfig()

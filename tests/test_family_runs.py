@@ -67,7 +67,7 @@ def test_electric_scores_a_text_by_the_negated_sum_of_its_energies(pretrain, tmp
     trace = model.trace(TEXT)
     assert trace["masked_tokens"] == trace["tokens"]
     assert np.flatnonzero(np.array(trace["labels"]) == 0).tolist() == trace["selected_positions"]
-    with pytest.raises(UserError, match="two towers"):
+    with pytest.raises(UserError, match="no generator that transformers has a class for"):
         model.export(tmp_path / "towers", network="generator")
 
 

@@ -138,11 +138,10 @@ def test_an_unfinished_run_says_so_and_so_does_its_card(tmp_path, caplog):
 
 def test_a_given_tokenizer_is_recorded_as_it_is(tmp_path, light_run, text_file, rtd):
     asked = {"tokenizer_vocab_size": 99, "tokenizer_kind": "bpe", **LIGHT}
-    for _ in ("fresh", "resumed"):
-        status, _, messages = rtd(
-            *pretrain_arguments(text_file, tmp_path, **asked), "--init", light_run
-        )
-        assert status == 0 and "tokenizer.vocab_size=99: no effect" in messages
+    arguments = [*pretrain_arguments(text_file, tmp_path, **asked), "--init", light_run]
+    status, _, messages = rtd(*arguments)
+    assert status == 0 and "tokenizer.vocab_size=99: no effect" in messages
+    assert rtd(*arguments)[0] == 0  # the same command resumes, though the record differs from it
     stored = json.loads((tmp_path / "config.json").read_text())["config"]["tokenizer"]
     assert (stored["kind"], stored["vocab_size"], stored["lowercase"]) == ("wordpiece", 512, False)
 

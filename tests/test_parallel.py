@@ -88,7 +88,7 @@ def test_a_checkpoint_passes_from_layout_to_layout(tmp_path, light_run, text_fil
     def leg(back_to, **settings):
         for step in range(back_to + 1, 21):
             (workdir / f"checkpoints/{step}").clear()
-        saving = {"checkpoint_every_steps": 2, "checkpoint_keep": 9}
+        saving = {"checkpoint_keep_every_steps": back_to + 2}
         return pretrain_arguments(text_file, workdir, **LIGHT, **saving, **settings)
 
     arguments = leg(10, parallel_mode="fsdp", hardware_remat=True)

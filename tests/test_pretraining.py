@@ -235,7 +235,7 @@ def test_a_run_with_no_checkpoint_starts_afresh_with_other_settings(light, text_
     shutil.rmtree(light / "checkpoints")
     status, _, messages = rtd(*light_arguments(text_file, light, optimizer_warmup_steps=1000))
     assert status == 0 and "Prepared" not in messages
-    assert "The warm-up has 1,000 steps and the whole run 20" in messages
+    assert metrics(light)[0]["learning_rate"] == pytest.approx(3e-3 * 5 / 1000 * 16 / 20)
 
 
 def test_a_workdir_inside_the_data_does_not_become_text(tmp_path, text_file, light_run, rtd):
