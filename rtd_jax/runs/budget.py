@@ -165,3 +165,8 @@ def announce(recipe: PretrainConfig, trainer: Trainer, batches: TrainingBatches)
         f"rows of {train.sequence_length} tokens, which is {tokens:,} tokens, or {passes} passes "
         "over the text."
     )
+    if (warmup := trainer.schedule.warmup_steps) > train.steps / 2:
+        log.warning(
+            f"Your optimizer.warmup_steps are {warmup:,} of {train.steps:,} steps, so the learning "
+            "rate stays far below its setting."
+        )
