@@ -24,11 +24,12 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 
 from rtd_jax.cli import process
 from rtd_jax.config.parsing import update
+from rtd_jax.config.request import Request
 from rtd_jax.inference.loading import load_model
-from rtd_jax.runs.finetune import _Tuner
-from rtd_jax.runs.task_data import read_task_data
+from rtd_jax.runs.task_data import TaskFiles
+from rtd_jax.runs.task_start import new_start
 from rtd_jax.tasks.catalog import default_config
-from rtd_jax.tasks.embedding import Embedding
+from rtd_jax.tasks.embedding import EMBEDDING
 
 BATCH, BATCHES, STEPS, ROUNDS = 64, 32, 8, 7
 
@@ -48,16 +49,16 @@ def pairs_from(folder: Path) -> list[dict[str, str]]:
 
 def ours(name: str, pairs: list[dict[str, str]]) -> Iterator[None]:
     model = load_model(name)
-    config = update(default_config("embedding", model.network.spec), Embedding.defaults_for(model))
+    config = default_config("embedding", model.network.spec)
+    request = Request(update(config, EMBEDDING.defaults_for(model.metadata)), given=())
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "pairs.json")
         file.write_text(json.dumps(pairs))
-        data = read_task_data("embedding", model.tokenizer, config, str(file), [], [], model)
-    tuner = _Tuner.of(model, data, config, {})
-    state = tuner.trainer.init(0, tuner.objective.starting_weights(model.network, None))
+        start = new_start("embedding", model, TaskFiles(str(file), []), request)
+    state = start.trainer.init(0, start.weights)
     for first in itertools.count(0, STEPS):
         for step in range(first, first + STEPS):
-            state, _ = tuner.trainer.step(state, tuner.batches.batch(0, step, tuner.trainer.rows))
+            state, _ = start.trainer.step(state, start.batches.batch(0, step, start.trainer.rows))
         jax.block_until_ready(state)
         yield
 

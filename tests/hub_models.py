@@ -133,6 +133,6 @@ def assert_same(tree, other):
 
 def as_run(stored, data=TaskConfig(), sequence_length=POSITIONS, **notes):  # noqa: B008
     """The model as if it had been loaded from a fine-tuning run's workdir."""
-    metadata = Metadata(sequence_length, **notes)
+    metadata = Metadata(sequence_length, steps=7, **notes)
     run = StoredRun(RunRecord(FinetuneConfig(data=data), {}, {}, metadata), {}, 7, [], {})
     return replace(stored, metadata=metadata, run=run)

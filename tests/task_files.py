@@ -8,10 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from rtd_jax.checkpoints.metadata import TaskSpec
 from rtd_jax.config.parsing import update
 from rtd_jax.config.settings import FinetuneConfig
 from rtd_jax.data.tokenizer import Tokenizer
-from rtd_jax.runs.task_data import read_task_data
+from rtd_jax.runs.task_data import TaskFiles, new_task_data
+from rtd_jax.tasks.catalog import TASKS, new_task
+from rtd_jax.tasks.examples import Labels
+from rtd_jax.tasks.task import Task
 
 WORDS = "good bad film plot the was in lives Anna Rome rose Rose Where".split()  # noqa: SIM905
 
@@ -38,20 +42,30 @@ def write(folder, name, content):
     return str(folder / name)
 
 
-def read(task, train, validation=None, test=(), **settings):
+def read(task, train, validation=None, test=(), tokens=None, **settings):
     """Settings are spelled with `__` for the dot."""
     changes = {key.replace("__", "."): value for key, value in settings.items()}
     config = update(FinetuneConfig(), changes)
-    return read_task_data(task, tokenizer(), config, train, [validation or train], test)
+    files = TaskFiles(train, [validation or train], test)
+    return new_task_data(new_task(task, config, tokens or tokenizer()), config.data, files)
+
+
+def bare_task(name, *spec, labels=(), **fields):
+    """One that has read no file."""
+    return Task(TASKS[name], TaskSpec(name, *spec, **fields), tokenizer(), Labels(labels))
 
 
 def cases_of(data):
     return next(iter(data.validation.values()))
 
 
+def examples_of(data):
+    return [case.example for case in cases_of(data)]
+
+
 def perfect_outputs(task, case):
     """What a network that has learned the case's targets would give."""
-    if task.head == "question_answering":
+    if task.head.layer == "question_answering":
         return [10.0 * (piece.targets == 1) for piece in case.pieces]
     return [np.eye(len(task.labels))[piece.targets] for piece in case.pieces]
 

@@ -11,9 +11,11 @@ from small_steps import small_spec
 
 import rtd_jax
 from rtd_jax.config.parsing import update
-from rtd_jax.runs.finetune import _is_still_improving
+from rtd_jax.inference.loading import load_model
+from rtd_jax.runs.task_results import _is_still_improving
 from rtd_jax.tasks.catalog import TASKS, default_config, sized
-from rtd_jax.tasks.classification import Classification
+from rtd_jax.tasks.classification import ClassScorer
+from rtd_jax.tasks.multilabel import LabelSetHead, LabelSetScorer
 
 ROWS = [("the chef", "cook"), ("the meal", "food"), ("a <b>chef", "cook"), ("a meal", "food")]
 WRONG = [*ROWS, ("a <b>chef", "food")]
@@ -54,9 +56,9 @@ def test_the_best_epoch_is_the_model_even_across_a_resume(rtd, tmp_path, monkeyp
     )
     accuracies, score = (
         iter([0.1, 0.9, 0.2, 0.3, 0.4, 0.5, 0.9, 0.4, 0.5, 0.9]),
-        Classification.score,
+        ClassScorer.score,
     )
-    monkeypatch.setattr(Classification, "score", lambda *_: {"accuracy": next(accuracies)})
+    monkeypatch.setattr(ClassScorer, "score", lambda *_: {"accuracy": next(accuracies)})
     settings = {"train.epochs": 6, "checkpoint.every_steps": 4, "checkpoint.keep": 2}
 
     def train():
@@ -81,7 +83,7 @@ def test_the_best_epoch_is_the_model_even_across_a_resume(rtd, tmp_path, monkeyp
     page = (run / "report.html").read_text()
     assert "Confusion matrix" in page and "a &lt;b&gt;chef" in page and "step 2, the best" in page
 
-    monkeypatch.setattr(Classification, "score", score)
+    monkeypatch.setattr(ClassScorer, "score", score)
     (file := tmp_path / "new.csv").write_text(
         "text,label\n" + "".join(f"{a},{b}\n" for a, b in WRONG)
     )
@@ -102,7 +104,43 @@ def test_a_released_run_resumes_with_the_settings_that_it_began_with(tmp_path, m
         "mlm", task="tagging", settings={"optimizer.learning_rate": 0.02}, **files
     )
     assert (result["step"], result["epochs"], result["best_epoch"]) == (3, 3, 3)
-    assert (
-        json.loads((tmp_path / "x/tagging/config.json").read_text())["notes"]["task"]["word_rules"]
-        is None
-    )
+    record = load_model("tagging").run.record
+    assert record.notes.task.word_rules is None and record.notes.task.keeps_all_rows
+    assert (record.config.train.keep_best, record.config.train.attention_dropout) == (False, None)
+
+
+@pytest.mark.slow
+def test_each_checkpoint_has_the_threshold_of_its_own_epoch(tmp_path, monkeypatch):
+    """The best epoch is the first, which is saved late. Step 3 lies within the second."""
+    bert = save(reference("BertModel", num_hidden_layers=1), tmp_path / "bert")
+    fits, scores = iter([0.1, 0.2, 0.3, 0.1, 0.2, 0.3, 0.1]), iter([9, 1, 1, 9, 1, 1, 9])
+    monkeypatch.setattr(LabelSetHead, "calibrate", lambda *_: {"threshold": next(fits)})
+    monkeypatch.setattr(LabelSetScorer, "score", lambda *_: {"f1": next(scores)})
+    rows, run = [{"text": text, "labels": [label]} for text, label in ROWS], tmp_path / "run"
+    settings = {"train.epochs": 3, "train.batch_size": 2, "checkpoint.keep": 9}
+
+    def train(every):
+        files = {"train": rows, "validation": rows, "workdir": run}
+        changes = settings | {"checkpoint.every_steps": every}
+        return rtd_jax.finetune(bert, task="multilabel", settings=changes, **files)
+
+    def thresholds():
+        models = {step: load_model(run / f"checkpoints/{step}") for step in saved_steps(run)}
+        return {step: model.metadata.task.threshold for step, model in models.items()}
+
+    assert train(every=5)["threshold"] == 0.1
+    assert thresholds() == {2: 0.1, 5: 0.2, 6: 0.3}
+    for step in (5, 6):
+        shutil.rmtree(run / f"checkpoints/{step}")
+    train(every=3)
+    (run / "metrics.jsonl").unlink()
+    assert thresholds() == {2: 0.1, 3: 0.1, 6: 0.3}
+    assert load_model(run).metadata.task.threshold == 0.1
+
+
+def test_a_checkpoint_of_the_second_format_gets_the_threshold_that_its_epoch_logged(tmp_path):
+    run = shutil.copytree(TESTS / "fixtures/workdir-v2/finetuned", tmp_path / "run")
+    lines = [x | {"threshold": x["step"] / 10} for x in metrics(run) if x["split"] == "heldout"]
+    (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    found = [load_model(at).metadata.task.threshold for at in (run, run / "checkpoints/6")]
+    assert found == [0.2, 0.6]

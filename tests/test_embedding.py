@@ -11,15 +11,13 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import losses, modules
 from sklearn.metrics import ndcg_score
 from small_steps import assert_close, bare_state, gradients_of, make_feed
-from task_files import cases_of, read, write
+from task_files import cases_of, examples_of, read, write
 
 import rtd_jax
 from rtd_jax import UserError
-from rtd_jax.config.parsing import update
-from rtd_jax.config.settings import FinetuneConfig, OptimizerConfig
+from rtd_jax.config.settings import OptimizerConfig
 from rtd_jax.inference.loading import load_model
 from rtd_jax.models.network import Network
-from rtd_jax.runs.task_data import read_task_data
 from rtd_jax.training.step import TrainStep
 
 TEXTS = ["the chef cooked", "", "  A meal, möchte. " * 9, "the"]
@@ -115,14 +113,14 @@ def test_a_collections_scores_are_scikit_learns(tmp_path):
     data, vectors = read("embedding", folder), draws.normal(size=(39, 5))
     assert not data.trained_on
     assert {case.example.target for case in data.training[0]} == {"document"}  # no test query
-    scores = data.task.score(cases_of(data), [{"vectors": [each]} for each in vectors])
+    scores = data.task.scorer.score(examples_of(data), [{"vectors": [each]} for each in vectors])
 
     similarity = vectors[:9] @ (vectors[9:] / np.linalg.norm(vectors[9:], axis=1)[:, None]).T
     found = np.take_along_axis(gains > 0, np.argsort(-similarity), 1)[:, :10]
     assert scores["ndcg_at_10"] == pytest.approx(ndcg_score(gains, similarity, k=10))
     assert scores["recall_at_10"] == pytest.approx((found.sum(1) / (gains > 0).sum(1)).mean())
     assert scores["mrr_at_10"] == pytest.approx((found.any(1) / (1 + found.argmax(1))).mean())
-    alike = data.task.score(cases_of(data), [{"vectors": [np.ones(5)]}] * 39)
+    alike = data.task.scorer.score(examples_of(data), [{"vectors": [np.ones(5)]}] * 39)
     assert alike["ndcg_at_10"] == 0
 
 
@@ -170,11 +168,11 @@ def test_the_loss_and_its_gradient_are_sentence_transformers_however_the_batch_i
     names = ("query", "positive", "negative")
     rows = [[f"{x} {name[: 2 + n]}" for name in names] for n, x in enumerate("abcdef")]
     source = write(tmp_path, "a.jsonl", lines(dict(zip(names, x, strict=True)) for x in rows))
-    stored, config = load_model(bert), update(FinetuneConfig(), {"train.sequence_length": 20})
-    data = read_task_data("embedding", stored.tokenizer, config, source, [source], [])
-    batches = data.task.batches(data.training, 6, 48)
-    objective = data.task.objective(Network(stored.network.spec.with_dropout(0, 0)), batches)
-    state = bare_state(objective.starting_weights(stored.network))
+    stored = load_model(bert)
+    data = read("embedding", source, tokens=stored.tokenizer, train__sequence_length=20)
+    batches = data.task.head.batches(data.training, 6, 48)
+    objective = data.task.head.objective(Network(stored.network.spec.with_dropout(0, 0)), batches)
+    state = bare_state(data.task.head.starting_weights(stored.network, []))
     feed = make_feed(batches.batch(0, 0, 2 * batches.rows))
     (whole, (sums, *_)), (split, _) = (
         gradients_of(TrainStep(objective, OptimizerConfig(), n))(state, feed) for n in (1, 2)

@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 from task_files import cases_of, read, write
 
 from rtd_jax.checkpoints.metadata import WordRules
-from rtd_jax.config.settings import DataConfig, FinetuneConfig, TokenizerConfig
+from rtd_jax.config.settings import DataConfig, TokenizerConfig
 from rtd_jax.data.reading import Origin
 from rtd_jax.data.tokenizer_training import train_tokenizer
-from rtd_jax.runs.task_data import read_task_data
 from rtd_jax.tasks import raw_words
 
 
@@ -23,7 +22,7 @@ def conll(*sentences):
 def entities_in(data, text):
     """The network knows the training sentence by heart, and fails on any other tokens."""
     [learned], task = cases_of(data)[0].pieces, data.task
-    [case] = task.encode([task.raw_example(Origin("", 0), text)])
+    [case] = task.head.encode([task.reader.raw_example(Origin("", 0), text)])
     assert any(np.array_equal(piece.tokens, learned.tokens) for piece in case.pieces)
     outputs = [
         9 * np.eye(len(task.labels))[learned.targets]
@@ -31,7 +30,7 @@ def entities_in(data, text):
         else np.zeros((len(piece.tokens), len(task.labels)))
         for piece in case.pieces
     ]
-    prediction = task.decode(case, outputs)
+    prediction = task.head.decode(case, outputs)
     assert prediction["words"] == text.split() and len(prediction["tags"]) == len(text.split())
     for entity in prediction["entities"]:
         assert text[entity["start"] : entity["end"]] == entity["text"]
@@ -60,21 +59,21 @@ def entities_in(data, text):
 def test_raw_text_gives_the_entities_of_its_split_words(kind, sentence, text, expected, tmp_path):
     source = write(tmp_path, "train.txt", conll(*[sentence] * 3))
     tokenizer, _ = train_tokenizer([source], TokenizerConfig(kind, 300), DataConfig())
-    data = read_task_data("tagging", tokenizer, FinetuneConfig(), source, [source], [])
+    data = read("tagging", source, tokens=tokenizer)
     assert entities_in(data, text) == expected
 
 
 def test_words_of_several_characters_are_found_in_text_without_spaces(tmp_path):
     source = write(tmp_path, "a.txt", conll("他/O 住在/O 北京/B-LOC 朝阳/I-LOC 附近/O"))
     tokenizer, _ = train_tokenizer([source], TokenizerConfig("wordpiece", 99), DataConfig())
-    data = read_task_data("tagging", tokenizer, FinetuneConfig(), source, [source], [])
+    data = read("tagging", source, tokens=tokenizer)
     assert entities_in(data, "他住在北京朝阳附近") == [("LOC", "北京朝阳")]
 
 
 def test_parts_of_speech_are_no_entities(tmp_path):
     data = read("tagging", write(tmp_path, "a.txt", conll("the/DET film/NOUN")))
     [case] = cases_of(data)
-    assert set(data.task.decode(case, [np.zeros((4, 2))])) == {"words", "tags"}
+    assert set(data.task.head.decode(case, [np.zeros((4, 2))])) == {"words", "tags"}
 
 
 @given(st.text(), st.sampled_from([WordRules(), WordRules("-.", True)]))

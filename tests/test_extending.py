@@ -1,4 +1,4 @@
-"""A new family, term, objective and task, each made of one class and one line in a table."""
+"""A new family, term, objective and task, each made of a few lines and one more in a table."""
 
 import json
 import math
@@ -22,7 +22,10 @@ from rtd_jax.objectives.losses import masked_sum
 from rtd_jax.objectives.mlm import MaskedLanguageModelling
 from rtd_jax.objectives.objective import Term
 from rtd_jax.tasks.catalog import TASKS
-from rtd_jax.tasks.classification import Classification
+from rtd_jax.tasks.classification import ClassHead, ClassReader
+from rtd_jax.tasks.objective import Loss
+from rtd_jax.tasks.scorer import Scorer
+from rtd_jax.tasks.task import TaskKind
 
 pytestmark = pytest.mark.slow
 
@@ -59,37 +62,38 @@ class Copying(MaskedLanguageModelling):
         return super().mask(batch, key)._replace(tokens=batch.tokens)
 
 
-class Clustering(Classification):
+def clustering_losses(states, batch):
     """Texts with one label draw together, and apart from all others in the batch."""
+    vectors, labels = states.reshape(-1, states.shape[-1]), batch.targets.ravel()
+    rivals = (labels != IGNORED) & ~jnp.eye(len(labels), dtype=bool)
+    logits = jnp.where(rivals, vectors @ vectors.T / 8, -1e9)
+    alike = jnp.where(labels == labels[:, None], logits, -1e9)
+    return (jax.nn.logsumexp(logits, 1) - jax.nn.logsumexp(alike, 1)).reshape(states.shape[:2])
 
-    head, problem_type, summary, whole_batch = "none", None, "encoder for clustering", True
 
-    @staticmethod
-    def losses(states, batch):
-        vectors, labels = states.reshape(-1, states.shape[-1]), batch.targets.ravel()
-        rivals = (labels != IGNORED) & ~jnp.eye(len(labels), dtype=bool)
-        logits = jnp.where(rivals, vectors @ vectors.T / 8, -1e9)
-        alike = jnp.where(labels == labels[:, None], logits, -1e9)
-        return (jax.nn.logsumexp(logits, 1) - jax.nn.logsumexp(alike, 1)).reshape(states.shape[:2])
+class ClusterHead(ClassHead):
+    layer, problem_type, loss = "none", None, Loss(clustering_losses, whole_batch=True)
 
     def decode(self, case, outputs):
         return {"vector": outputs[0][0].tolist()}
 
-    def review(self, case, prediction):
-        return None
 
-    def score(self, cases, predictions):
+class NeighbourScorer(Scorer):
+    def score(self, examples, predictions):
         vectors = np.array([each["vector"] for each in predictions])
-        nearest = (vectors @ vectors.T - 1e9 * np.eye(len(cases))).argmax(1)
-        labels = np.array([case.example.target for case in cases])
+        nearest = (vectors @ vectors.T - 1e9 * np.eye(len(examples))).argmax(1)
+        labels = np.array([example.target for example in examples])
         return {"accuracy": float(np.mean(labels == labels[nearest]))}
+
+
+CLUSTERING = TaskKind("encoder for clustering", ClassReader, ClusterHead, NeighbourScorer)
 
 
 def test_they_train_load_predict_and_export(rtd, text_file, tmp_path, monkeypatch):
     monkeypatch.setitem(FAMILIES, "ernie", Ernie)
     monkeypatch.setitem(OBJECTIVES, "copying", Copying)
     monkeypatch.setattr(terms, "OPTIONAL_TERMS", [Shrinking])
-    monkeypatch.setitem(TASKS, "clustering", Clustering)
+    monkeypatch.setitem(TASKS, "clustering", CLUSTERING)
 
     run, settings = tmp_path / "run", {"model_architecture": "ernie", "objective_name": "copying"}
     settings["objective_selection_rate"] = 1

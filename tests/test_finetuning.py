@@ -108,25 +108,28 @@ def test_a_workdir_does_not_resume_with_other_data(base, reviews):
     more = write(Path(train).parent, "more.csv", Path(train).read_text() + "good,good\n")
     with pytest.raises(UserError, match="differs from this one:\n  train: "):
         finetune(base, **arguments | {"train": more})
+    with pytest.raises(UserError, match="task: 'classification' in the workdir, 'regression' now"):
+        finetune(base, **arguments | {"task": "regression"})
 
 
-def test_a_workdir_from_before_a_setting_resumes_only_with_its_default(base, reviews, tmp_path):
+def test_a_stored_run_keeps_the_attention_dropout_that_it_began_with(base, reviews, tmp_path):
     workdir = shutil.copytree(reviews[0]["workdir"], tmp_path / "run")
     record = json.loads((workdir / "config.json").read_text())
-    del record["config"]["train"]["attention_dropout"]
-    (workdir / "config.json").write_text(json.dumps(record))
+    record["config"]["train"]["attention_dropout"] = None  # the default of the second format
+    (workdir / "config.json").write_text(json.dumps(record | {"rtd_jax_workdir": 2}))
     settings = reviews[0]["settings"] | {"train.seeds": 1}
     arguments = reviews[0] | {"workdir": workdir, "settings": settings}
     with pytest.raises(UserError, match="attention_dropout: None in the workdir, 0"):
         finetune(base, **arguments | {"settings": settings | {"train.attention_dropout": 0}})
     assert finetune(base, **arguments)["step"] == 60
+    assert load_model(workdir).network.spec.attention_dropout == 0.1
 
 
-def test_attention_dropout_follows_dropout_unless_it_is_set(base, reviews, tmp_path):
-    settings = {"train.epochs": 1, "train.attention_dropout": 0}
+def test_attention_has_no_dropout_unless_it_is_set_to_follow_the_rest(base, reviews, tmp_path):
+    settings = {"train.epochs": 1, "train.attention_dropout": None}
     finetune(base, **reviews[0] | {"workdir": tmp_path, "settings": settings})
     specs = [load_model(at).network.spec for at in (reviews[0]["workdir"], tmp_path)]
-    assert [(each.dropout, each.attention_dropout) for each in specs] == [(0.1, 0.1), (0.1, 0)]
+    assert [(each.dropout, each.attention_dropout) for each in specs] == [(0.1, 0), (0.1, 0.1)]
 
 
 def test_each_line_or_record_of_a_file_gets_one_prediction(reviews, tmp_path):
@@ -154,7 +157,10 @@ def test_a_fine_tuned_model_learns_values_in_any_unit_from_pairs(reviews, tmp_pa
     rows = [f"{filler},{word},{prices[word]}\n" for filler in FILLERS for word in prices]
     file = write(tmp_path, "a.csv", "".join(["text1,text2,value\n", *rows]))
     files = {"train": file, "validation": file, "workdir": tmp_path / "run"}
-    result = finetune(reviews[0]["workdir"], task="regression", settings=QUICK, **files)
+    # The toy has one feature. A fresh output layer may start with the wrong sign for it, and then
+    # a body that learns as fast would drop the feature before the layer has turned.
+    settings = QUICK | {"optimizer.layer_decay": 0.1}
+    result = finetune(reviews[0]["workdir"], task="regression", settings=settings, **files)
     assert result["pearson"] > 0.99
 
     stored, pairs = load_model(tmp_path / "run"), [("the film", "good"), ("the film", "bad")]

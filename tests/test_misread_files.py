@@ -11,16 +11,15 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from task_files import cases_of, read, tokenizer, write
+from task_files import bare_task, cases_of, examples_of, read, write
 from test_reading_documents import read as documents
 
-from rtd_jax.checkpoints.metadata import TaskSpec
-from rtd_jax.config.settings import FinetuneConfig, ReadConfig
+from rtd_jax.config.settings import ReadConfig, TaskConfig
 from rtd_jax.data.reading.decoding import places_in
 from rtd_jax.data.reading.log import ReadLog
 from rtd_jax.data.reading.readers import read_table
 from rtd_jax.errors import UserError
-from rtd_jax.runs.task_data import read_task_data
+from rtd_jax.runs.task_data import TaskFiles, resumed_task_data
 
 
 def tagged(data):
@@ -158,8 +157,10 @@ def test_other_orders_of_columns_are_refused_until_they_are_numbered(tmp_path, s
 def test_other_ways_to_mark_an_entity_are_scored_as_one(tmp_path, tags):
     rows = zip(["Anna", "Rose", "lives"], tags := tags.split(), strict=True)
     data = read("tagging", write(tmp_path, "a.txt", "".join(f"{w} {t}\n" for w, t in rows)))
-    assert data.task.score(cases_of(data), [{"tags": tags}])["f1"] == 1
-    assert data.task.score(cases_of(data), [{"tags": [tags[0], *tags[2:] * 2]}])["f1"] == 0
+    assert data.task.scorer.score(examples_of(data), [{"tags": tags}])["f1"] == 1
+    assert (
+        data.task.scorer.score(examples_of(data), [{"tags": [tags[0], *tags[2:] * 2]}])["f1"] == 0
+    )
 
 
 def test_a_word_with_a_space_needs_tabs(tmp_path):
@@ -345,8 +346,8 @@ def test_a_row_that_lacks_a_text_is_left_out_unless_a_resumed_run_had_it(tmp_pat
     file = write(tmp_path, "a.csv", "sentence1,sentence2,score\na,b,1\nc,d,2\nTotal,,3\n")
     assert labelled(read("regression", file)) == [("a", "b", 1), ("c", "d", 2)]
     assert f"Skipped 1 (row that lacks a text), first at {file}, line 4." in caplog.messages
-    earlier, config = TaskSpec("regression", 8), FinetuneConfig()
-    resumed = read_task_data("regression", tokenizer(), config, file, [file], [], None, earlier)
+    task = bare_task("regression", 8, keeps_all_rows=True)
+    resumed = resumed_task_data(task, TaskConfig(), TaskFiles(file, [file]))
     assert len(resumed.training[0]) == 3
 
 
@@ -367,7 +368,7 @@ def test_the_positive_label_can_be_chosen(tmp_path):
     said = [{"label": label} for label in ("ok", "fraud", "ok")]
     for positive, f1 in [(None, 0.5), ("FRAUD", 0)]:
         data = read("classification", file, data__positive_label=positive)
-        assert data.task.score(cases_of(data), said)["f1"] == f1
+        assert data.task.scorer.score(examples_of(data), said)["f1"] == f1
     with pytest.raises(UserError, match="Did you mean 'fraud'"):
         read("classification", file, data__positive_label="frod")
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hub_models import load_stock, reference, run_stock, save
 from sklearn.metrics import f1_score
-from task_files import cases_of, read, write
+from task_files import cases_of, examples_of, read, write
 
 import rtd_jax
 from rtd_jax import UserError
@@ -78,8 +78,8 @@ def test_the_threshold_is_the_best_and_the_scores_are_scikit_learns(tmp_path):
     rows = "".join(f"the film,{','.join(map(str, row * 1))}\n" for row in truth)
     data = read("multilabel", write(tmp_path, "a.csv", "text,a,b,c,d\n" + rows))
     cases, outputs = cases_of(data), [[row[None]] for row in logits]
-    task = data.task.calibrate(cases, outputs)
-    scores = task.score(cases, list(map(task.decode, cases, outputs)))
+    task = data.task.with_fitted(data.task.head.calibrate(cases, outputs))
+    scores = task.scorer.score(examples_of(data), list(map(task.head.decode, cases, outputs)))
 
     def f1(threshold, average="micro"):
         return f1_score(truth, 1 / (1 + np.exp(-logits)) > threshold, average=average)

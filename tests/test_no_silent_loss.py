@@ -149,7 +149,7 @@ def test_an_unfinished_run_says_so_and_so_does_its_card(tmp_path, caplog):
     write(workdir, "config.json", (workdir / "config.json").read_text().replace('hs": 3', 'hs": 9'))
     rtd_jax.load(workdir)
     rtd_jax.load(STORED / "pretrained").export(tmp_path / "out")
-    assert "step 6, in epoch 4 of 9" in caplog.text and "step 4 of 8" in caplog.text
+    assert "step 6 of 18" in caplog.text and "step 4 of 8" in caplog.text
     assert "unfinished:** it stopped at step 4 of 8" in (tmp_path / "out/README.md").read_text()
 
 

@@ -5,12 +5,18 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from task_files import cases_of, perfect_outputs, read, squad, tokenizer, write
+from task_files import (
+    bare_task,
+    cases_of,
+    examples_of,
+    perfect_outputs,
+    read,
+    squad,
+    write,
+)
 
-from rtd_jax.checkpoints.metadata import TaskSpec
 from rtd_jax.errors import UserError
 from rtd_jax.tasks.examples import Answers, Example
-from rtd_jax.tasks.question_answering import QuestionAnswering
 
 CONTEXT = "Rene\u0301e lives in Rome."  # the decomposed accent counts as a character
 PARAGRAPH = {"context": CONTEXT, "qas": [{"question": "Where?", "qid": "q", "answers": ["rome"]}]}
@@ -23,7 +29,9 @@ FLAT = {
 
 
 def answers(data):
-    return [data.task.decode(case, perfect_outputs(data.task, case)) for case in cases_of(data)]
+    return [
+        data.task.head.decode(case, perfect_outputs(data.task, case)) for case in cases_of(data)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +48,7 @@ def answers(data):
 def test_each_format_points_at_the_same_answer(tmp_path, name, content):
     data = read("qa", write(tmp_path, name, content))
     assert answers(data) == [{"answer": "Rome", "start": 16, "end": 20}]
-    assert data.task.score(cases_of(data), answers(data)) == {"exact_match": 1, "f1": 1}
+    assert data.task.scorer.score(examples_of(data), answers(data)) == {"exact_match": 1, "f1": 1}
     assert data.task.spec.no_answer_threshold is None
 
 
@@ -48,21 +56,21 @@ def test_each_format_points_at_the_same_answer(tmp_path, name, content):
 def test_an_answer_anywhere_in_a_long_context_is_found(before, after, length):
     context = "film " * before + "Anna in Rome" + " plot" * after
     truth = Answers(("Anna in Rome",), (5 * before, 5 * before + 12))
-    task = QuestionAnswering(TaskSpec("qa", length, no_answer_threshold=0.0), tokenizer())
-    (case,) = task.encode([Example(None, ("Where was", context), truth)])
+    task = bare_task("qa", length, no_answer_threshold=0.0)
+    (case,) = task.head.encode([Example(None, ("Where was", context), truth)])
     assert all(len(piece.tokens) <= length for piece in case.pieces)
     assert not case.truncated
-    assert task.decode(case, perfect_outputs(task, case))["answer"] == "Anna in Rome"
+    assert task.head.decode(case, perfect_outputs(task, case))["answer"] == "Anna in Rome"
 
 
 @given(st.integers(0, 2**32))
 def test_the_span_is_the_best_of_those_that_are_allowed(seed):
-    task = QuestionAnswering(TaskSpec("qa", 32, max_answer_tokens=3), tokenizer())
-    (case,) = task.encode([Example(None, ("Where", "a b c d e f g h"))])
+    task = bare_task("qa", 32, max_answer_tokens=3)
+    (case,) = task.head.encode([Example(None, ("Where", "a b c d e f g h"))])
     logits = np.random.default_rng(seed).normal(size=(12, 2))
     spans = [(first, last) for first in range(8) for last in range(first, min(first + 3, 8))]
     first, last = max(spans, key=lambda span: logits[3 + span[0], 0] + logits[3 + span[1], 1])
-    assert task.decode(case, [logits])["answer"] == " ".join("abcdefgh"[first : last + 1])
+    assert task.head.decode(case, [logits])["answer"] == " ".join("abcdefgh"[first : last + 1])
 
 
 def test_the_no_answer_threshold_is_the_one_with_the_best_f1(tmp_path):
@@ -72,11 +80,11 @@ def test_the_no_answer_threshold_is_the_one_with_the_best_f1(tmp_path):
     for lead in (9, 7, 5, 3, 1):  # of "Rome" over no answer
         outputs.append([np.zeros((6, 2))])
         outputs[-1][0][4] = lead / 2
-    task = data.task.calibrate(cases, outputs)
+    task = data.task.with_fitted(data.task.head.calibrate(cases, outputs))
     assert task.spec.no_answer_threshold == 6
-    predictions = list(map(task.decode, cases, outputs))
+    predictions = list(map(task.head.decode, cases, outputs))
     assert [each["answer"] for each in predictions] == ["Rome", "Rome", "", "", ""]
-    assert task.score(cases, predictions) == {"exact_match": 0.8, "f1": 0.8}
+    assert task.scorer.score(examples_of(data), predictions) == {"exact_match": 0.8, "f1": 0.8}
 
 
 def test_a_cut_question_and_an_answer_that_no_window_holds_are_counted(tmp_path):

@@ -6,12 +6,10 @@ import tensorflow_datasets as tfds
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
-from task_files import cases_of, read, spell, tokenizer, write
+from task_files import bare_task, cases_of, read, spell, tokenizer, write
 from test_reading_tfds import prepare
 
-from rtd_jax.checkpoints.metadata import TaskSpec
 from rtd_jax.errors import UserError
-from rtd_jax.tasks.classification import Classification
 from rtd_jax.tasks.examples import Example
 from rtd_jax.tasks.glue import submission, submission_name
 
@@ -92,7 +90,7 @@ def test_a_label_that_occurs_once_in_many_examples_earns_a_warning(tmp_path, cap
 def test_values_with_decimal_commas_are_learned_as_standard_scores(tmp_path):
     data = read("regression", write(tmp_path, "a.csv", "text;score\na;1.000,5\nb;3.000,5\n"))
     assert contents(data) == [(("a",), -1), (("b",), 1)]
-    assert data.task.decode(cases_of(data)[0], [np.array([[0.5]])]) == {"value": 2500.5}
+    assert data.task.head.decode(cases_of(data)[0], [np.array([[0.5]])]) == {"value": 2500.5}
 
 
 def test_cut_examples_are_kept_counted_and_reported(tmp_path, caplog):
@@ -105,10 +103,10 @@ def test_cut_examples_are_kept_counted_and_reported(tmp_path, caplog):
 @given(st.integers(1, 14), st.integers(1, 14), st.integers(8, 13))
 def test_pairs_are_cut_as_the_tokenizers_library_cuts_them(first, second, length):
     texts = "good " * first, "bad " * second
-    task = Classification(TaskSpec("classification", length), tokenizer())
+    task = bare_task("classification", length)
     reference = tokenizers.Tokenizer.from_str(tokenizer().backend.to_str())
     reference.enable_truncation(length)
-    (case,) = task.encode([Example(None, texts)])
+    (case,) = task.head.encode([Example(None, texts)])
     assert case.pieces[0].tokens.tolist() == reference.encode(*texts).ids
 
 

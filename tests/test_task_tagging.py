@@ -1,19 +1,26 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from task_files import cases_of, perfect_outputs, read, spell, tokenizer, write
+from task_files import (
+    bare_task,
+    cases_of,
+    examples_of,
+    perfect_outputs,
+    read,
+    spell,
+    tokenizer,
+    write,
+)
 
-from rtd_jax.checkpoints.metadata import TaskSpec
 from rtd_jax.data.pieces import IGNORED
 from rtd_jax.errors import UserError
 from rtd_jax.tasks.examples import Example
-from rtd_jax.tasks.tagging import Tagging
 
 CLEAN = "Rose B-PER\nrose O\n\n# B-CASE-NO\n12 I-CASE-NO"
 
 
 def tagged_words(task, case):
-    prediction = task.decode(case, perfect_outputs(task, case))
+    prediction = task.head.decode(case, perfect_outputs(task, case))
     return {key: prediction[key] for key in ("words", "tags")}
 
 
@@ -60,8 +67,8 @@ WORD = st.sampled_from(["Rome", "in", "U.S.", "\u200b", "日本", "x" * 30])
 )
 def test_every_word_of_a_long_sentence_is_taught_once_and_predicted(tagged, length, overlap):
     words, tags = [word for word, _ in tagged], [tag for _, tag in tagged]
-    task = Tagging(TaskSpec("tagging", length, overlap), tokenizer(), ("B-A", "I-A", "O"))
-    (case,) = task.encode([Example(None, tuple(words), tuple((None, tag) for tag in tags))])
+    task = bare_task("tagging", length, overlap, labels=("B-A", "I-A", "O"))
+    (case,) = task.head.encode([Example(None, tuple(words), tuple((None, tag) for tag in tags))])
     assert all(len(piece.tokens) <= length for piece in case.pieces)
     taught = [token for p in case.pieces for token in p.tokens[p.targets != IGNORED]]
     first = {"U.S.": "U", "\u200b": "[UNK]", "日本": "[UNK]", "x" * 30: "x"}
@@ -70,8 +77,8 @@ def test_every_word_of_a_long_sentence_is_taught_once_and_predicted(tagged, leng
 
 
 def test_a_word_is_judged_in_the_window_where_it_has_most_context():
-    task = Tagging(TaskSpec("tagging", 10, 4), tokenizer())
-    (case,) = task.encode([Example(None, ("film",) * 12)])  # windows 0 to 7, and 4 to 11
+    task = bare_task("tagging", 10, 4)
+    (case,) = task.head.encode([Example(None, ("film",) * 12)])  # windows 0 to 7, and 4 to 11
     assert case.places.words.tolist() == [*range(1, 7), *range(10 + 3, 10 + 9)]
 
 
@@ -79,7 +86,7 @@ def test_an_unseen_place_in_a_known_entity_is_reported_and_scored_as_a_miss(tmp_
     validation = write(tmp_path, "dev.txt", "Anna B-PER\nRose I-PER\n")
     data = read("tagging", write(tmp_path, "train.txt", CLEAN), validation)
     assert "dev.txt, line 2 has the tag 'I-PER'" in caplog.text
-    scores = data.task.score(cases_of(data), [{"tags": ["B-PER", "O"]}])
+    scores = data.task.scorer.score(examples_of(data), [{"tags": ["B-PER", "O"]}])
     assert (scores["f1"], scores["accuracy"]) == (0, 0.5)
 
 
@@ -87,7 +94,7 @@ def test_tags_that_mark_no_entities_get_accuracy_alone(tmp_path):
     file = write(tmp_path, "a.txt", "1 the DT x\n2 film NN x\n")
     data = read("tagging", file, data__text_field="2", data__label_field="3")
     assert sentences(data) == [{"words": ["the", "film"], "tags": ["DT", "NN"]}]
-    assert data.task.score(cases_of(data), [{"tags": ["DT", "DT"]}]) == {"accuracy": 0.5}
+    assert data.task.scorer.score(examples_of(data), [{"tags": ["DT", "DT"]}]) == {"accuracy": 0.5}
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import log_softmax
 from small_steps import small_spec
+from task_files import bare_task
 
 from rtd_jax.data.pieces import IGNORED, Piece, lay_out
 from rtd_jax.models.catalog import FAMILIES
@@ -22,13 +23,12 @@ from rtd_jax.training.optimizer import direction
 SPEC = small_spec(layers=2)
 
 
+def head_for(task, labels=("a", "b")):
+    return bare_task(task, 8, labels=labels).head
+
+
 def with_head(spec, name, labels=("a", "b")):
-    task = TASKS.get(name)
-    return spec.with_head(task.head, labels, task.problem_type) if task else spec.with_head(name)
-
-
-def objective_for(task, spec=SPEC, **options):
-    return TaskObjective(TASKS[task], Network(with_head(spec, task, **options)))
+    return head_for(name, labels).on(spec) if name in TASKS else spec.with_head(name)
 
 
 def numbered(lengths, first=0):
@@ -100,7 +100,8 @@ def test_the_loss_of_packed_pieces_is_the_mean_of_their_own(head, targets, losse
     table = LOGITS[:, :1] if head == "regression" else LOGITS
     parts = np.arange(4), np.arange(4, 7)
     pieces = [Piece(part, 0 * part, np.array(targets)[part]) for part in parts]
-    batch, objective = lay_out([pieces], (2, 9)), TaskObjective(TASKS[head], GivenLogits(table))
+    batch = lay_out([pieces], (2, 9))
+    objective = TaskObjective(TASKS[head].head.loss, GivenLogits(table))
 
     @jax.jit
     def run(batch):
@@ -112,7 +113,7 @@ def test_the_loss_of_packed_pieces_is_the_mean_of_their_own(head, targets, losse
 
 
 def test_by_default_each_layer_learns_at_four_fifths_of_the_rate_above():
-    objective = objective_for("regression")
+    objective = head_for("regression").objective(Network(with_head(SPEC, "regression")), None)
     shapes = jax.eval_shape(objective.init, jax.random.key(0))
     ones = jax.tree.map(lambda leaf: np.ones(leaf.shape, np.float32), shapes)
     rule = direction(default_config("stsb", SPEC).optimizer)
@@ -141,14 +142,14 @@ def test_a_new_head_keeps_the_layers_that_transformers_would(family, old, new, k
     params |= {"head": {name: name for name in ("dense", "norm", "output")}}
     params |= {"pooler": "the pooler"} if (family, old) == ("bert", "mlm") else {}
     source = TrainedNetwork(with_head(small_spec(FAMILIES[family]), old), params)
-    weights = objective_for(new, source.spec).starting_weights(source)
+    weights = head_for(new).starting_weights(source, [])
     assert weights == {"embeddings": "tables", "encoder": "blocks", "head": kept}
 
 
 def test_a_head_for_the_same_labels_is_kept_in_their_new_order():
     spec = with_head(SPEC, "tagging", ("O", "B", "I"))
     params = {"embeddings": {}, "encoder": {}, "head": {"output": {"bias": np.array([7, 8, 9])}}}
-    same, other = (objective_for("tagging", labels=tuple(labels)) for labels in ("BIO", "ABC"))
-    head = same.starting_weights(TrainedNetwork(spec, params))["head"]
+    same, other = (head_for("tagging", labels) for labels in ("BIO", "ABC"))
+    head = same.starting_weights(TrainedNetwork(spec, params), [])["head"]
     assert head["output"]["bias"].tolist() == [8, 9, 7]
-    assert other.starting_weights(TrainedNetwork(spec, params))["head"] == {}
+    assert other.starting_weights(TrainedNetwork(spec, params), [])["head"] == {}

@@ -1,7 +1,7 @@
 """What using a model takes, besides its network and its tokenizer."""
 
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from rtd_jax.config.settings import Sharing
 
@@ -33,6 +33,9 @@ class WordRules:
 class TaskSpec:
     """How a fine-tuned model reads its inputs and decodes its outputs."""
 
+    # What validation data settles for one set of weights. Each checkpoint has its own.
+    FITTED: ClassVar = ("no_answer_threshold", "threshold")
+
     name: str
     sequence_length: int
     window_overlap: int = 128
@@ -58,7 +61,7 @@ class TaskSpec:
 
     pooling: Pooling | None = None
     temperature: float = 0.1
-    keeps_all_rows: bool = True  # even those that lack a text, as GLUE does
+    keeps_all_rows: bool = False  # even those that lack a text
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,11 @@ import jax
 from flax.traverse_util import unflatten_dict
 
 from rtd_jax.checkpoints.arrays import Arrays, by_name, read_arrays, start_writing
+from rtd_jax.checkpoints.upgrades import checksums_before_3, fitted_before_3
 from rtd_jax.config.settings import CheckpointConfig
 from rtd_jax.data.batch import Params
 from rtd_jax.errors import Unreachable, UserError, may_pass
-from rtd_jax.storage.folder import Folder, sha256
+from rtd_jax.storage.folder import Folder
 
 log = logging.getLogger(__name__)
 
@@ -106,18 +107,25 @@ class Checkpoints:
         return jax.tree.unflatten(jax.tree.structure(shapes), [arrays[name] for name in wanted])
 
     def save(
-        self, step: int, state: Any, *, lasting: bool = False, best: int | None = None
+        self,
+        step: int,
+        state: Any,
+        *,
+        lasting: bool = False,
+        best: int | None = None,
+        fitted: dict[str, Any] | None = None,
     ) -> None:
         """Copies the state from the devices, and writes it in the background. Every host calls it.
 
         A lasting checkpoint says so itself, and so survives a resume with other settings.
+        `fitted` is what held-out data settled for these weights, such as a threshold.
         """
         self.wait()
         with self._explaining_failure(step):
             if jax.process_index() == 0:
                 self.folder.write(f"{step}{_UNFINISHED}", "")
             finish = start_writing(self.folder / str(step), by_name(state))
-        notes = {"lasting": lasting} | ({} if best is None else {"best": best})
+        notes = {"lasting": lasting, "best": best, "fitted": fitted or {}}
         self._saving = self._writer.submit(self._commit, step, finish, notes)
 
     def check(self) -> bool:
@@ -204,9 +212,8 @@ class Checkpoints:
             return f"its manifest is for step {manifest['step']}"
         if "crc32c" in manifest:
             expected, found = manifest["crc32c"], folder.checksums()
-        else:  # formats 1 and 2
-            expected = manifest["sha256"]
-            found = {name: sha256(folder.pull(name)) for name in folder.files()}
+        else:
+            expected, found = checksums_before_3(manifest, folder)
         for name, checksum in expected.items():
             if found.get(name) != checksum:
                 return f"{name} {'does not match its checksum' if name in found else 'is missing'}"
@@ -234,6 +241,12 @@ def store(folder: Folder, params: Params) -> None:
     checkpoints = Checkpoints(folder)
     checkpoints.save(0, {"params": params})
     checkpoints.wait()
+
+
+def read_fitted(workdir: Folder, step: int) -> dict[str, Any]:
+    """What was saved as `fitted` with a sound step."""
+    manifest = Checkpoints(workdir / "checkpoints")._manifest(step)
+    return manifest["fitted"] if "fitted" in manifest else fitted_before_3(workdir, step)
 
 
 def read_references(workdir: Folder) -> Params:

@@ -66,7 +66,7 @@ def read_record(folder: Folder) -> RunRecord:
     with reading_stored(f"{folder}/{_RECORD}"):
         if stored["rtd_jax_workdir"] > FORMAT:
             raise UserError(f"{folder} was written by a newer rtd_jax. Upgrade to read it.")
-        upgrade(stored)
+        upgrade(stored, folder)
         schema = {"pretrain": PretrainConfig, "finetune": FinetuneConfig}[stored["kind"]]
         config: Any = msgspec.convert(stored["config"], schema)
         return replace(msgspec.convert(stored, RunRecord), config=config)

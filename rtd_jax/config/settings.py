@@ -243,7 +243,7 @@ class FinetuneTrainConfig:
     dropout: BelowOne = 0.1
     attention_dropout: BelowOne | None = 0.0  # which a fused kernel needs. None is as dropout
     seeds: Count = 1
-    keep_best: bool = False  # as in runs stored before there was a choice. Tasks turn it on
+    keep_best: bool = True
     temperature: Positive = 0.1  # of the embedding task's softmax
     max_skipped_steps: Count = 20
 

@@ -32,7 +32,7 @@ from rtd_jax.report.model_card import (
     model_card,
 )
 from rtd_jax.storage.folder import Folder, Location
-from rtd_jax.tasks.catalog import TASKS, task_name
+from rtd_jax.tasks.catalog import task_of
 
 log = logging.getLogger(__name__)
 
@@ -111,10 +111,16 @@ def _usable_length(stored: StoredModel, spec: NetworkSpec) -> int:
 
 
 def _description(stored: StoredModel, spec: NetworkSpec, parameters: int) -> Description:
-    task = task_name(stored)
-    summary = TASKS[task].summary if task else _SUMMARIES.get(spec.head, "model")
+    task = task_of(stored)
+    summary = task.kind.summary if task else _SUMMARIES.get(spec.head, "model")
     pooling, remarks = stored.metadata.pooling, []
-    if usage := SENTENCE_USAGE if pooling else ENTITY_USAGE if task == "tagging" else None:
+    if (
+        usage := SENTENCE_USAGE
+        if pooling
+        else ENTITY_USAGE
+        if spec.head == "token_classification"
+        else None
+    ):
         remarks.append(usage)
     if spec.exported_head() != spec.head:
         spare = {link.names[0].partition(".")[0] for link in spec.head_links()}

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import get_args
 
 from rtd_jax.checkpoints.metrics import read_metrics
-from rtd_jax.checkpoints.saving import Checkpoints, read_references
+from rtd_jax.checkpoints.saving import Checkpoints, read_fitted, read_references
 from rtd_jax.checkpoints.workdir import RunRecord, is_workdir, read_record
 from rtd_jax.config.settings import Dtype, PretrainConfig
 from rtd_jax.data.tokenizer import Tokenizer
@@ -116,8 +116,7 @@ def _load_workdir(folder: Folder, named_step: int | None = None) -> StoredModel:
         network, generator = objective.trained_networks(params)
     metrics = [line for line in read_metrics(folder) if line["step"] <= step]
     run, notes = StoredRun(record, networks.specs, step, metrics, params, latest), record.notes
-    if notes.task and metrics:  # each epoch has its own thresholds
-        own = {key: x for key, x in metrics[-1].items() if key.endswith("threshold")}
-        notes = replace(notes, task=replace(notes.task, **own))
+    if notes.task:
+        notes = replace(notes, task=replace(notes.task, **read_fitted(folder, step)))
     correction = params.get("discriminator", {}).get("correction")
     return StoredModel(str(folder), tokenizer, notes, network, generator, run, correction)

@@ -5,75 +5,72 @@ from copy import deepcopy
 from dataclasses import replace
 from itertools import islice
 
-from rtd_jax.checkpoints.metadata import TaskSpec
-from rtd_jax.config.settings import TaskConfig
+from rtd_jax.config.settings import Dtype, TaskConfig
 from rtd_jax.data.reading.log import Origin, ReadLog
 from rtd_jax.data.reading.readers import format_of, read_lines
 from rtd_jax.data.reading.table import is_absent
 from rtd_jax.errors import UserError
 from rtd_jax.inference.forward import BatchWatcher, Forward
-from rtd_jax.models.stored import StoredModel
-from rtd_jax.tasks.catalog import TASKS, task_name
-from rtd_jax.tasks.examples import Example
+from rtd_jax.models.stored import StoredModel, TrainedNetwork
+from rtd_jax.tasks.catalog import task_of
+from rtd_jax.tasks.examples import Example, Prediction
 from rtd_jax.tasks.glue import GLUE
-from rtd_jax.tasks.task import EncodedExample, Outputs, Prediction, Task, report_truncation
+from rtd_jax.tasks.head import EncodedExample, Outputs, report_truncation
+from rtd_jax.tasks.reader import Reader
+from rtd_jax.tasks.task import Task
 
 # A text; a pair, or a question and its context; a sentence's words; or what `read_inputs` gives.
 Input = str | Sequence[str] | Example
 
-_LONGEST_PIECE = 2048  # for a model that does not say what length it was trained at
-
 
 def predict(stored: StoredModel, inputs: Sequence[Input]) -> list[Prediction]:
     """One prediction for each input, in order."""
-    task = task_of(stored)
-    if task.spec.pooling:
-        raise UserError(f"{stored.name} gives vectors, and no predictions. Use `rtd embed`.")
+    task = _predicting_task(stored)
     if isinstance(inputs, str):
         raise UserError("predict takes a list of inputs. Put the text in a list.")
-    examples = [_example(task, each, number) for number, each in enumerate(inputs, 1)]
-    cases = task.encode(examples)
+    examples = [_example(task.reader, each, number) for number, each in enumerate(inputs, 1)]
+    cases = task.head.encode(examples)
     report_truncation(cases, task.spec.sequence_length)
     stored.warn_of_length(max((len(x.tokens) for case in cases for x in case.pieces), default=0))
-    forward = Forward(stored.network.spec, stored.network.params, stored.dtype)
+    forward = forward_for(task, stored.network, stored.dtype)
     return decode_cases(task, cases, run_cases(forward, cases), submitted=False)
 
 
 def read_inputs(stored: StoredModel, source: str, config: TaskConfig) -> list[Example]:
     """The inputs in a file: one on each line, or one in each record."""
-    task, log = task_of(stored), ReadLog()
+    reader, log = _predicting_task(stored).reader, ReadLog()
     if format_of(source, config) == "text":
         lines = read_lines(source, config, log, composed=False)
-        examples = [task.raw_example(origin, line, is_line=True) for origin, line in lines]
+        examples = [reader.raw_example(origin, line, is_line=True) for origin, line in lines]
     else:
-        examples = task.read_inputs(source, config, log)
+        examples = reader.read_inputs(source, config, log)
     log.report()
     return [example._replace(target=None) for example in examples]
 
 
-def task_of(stored: StoredModel) -> Task:
-    network = stored.network.spec
-    if pooling := stored.metadata.pooling:
-        spec = stored.metadata.task or TaskSpec("embedding", pooling.max_length)
-        spec = replace(spec, pooling=pooling, sequence_length=pooling.max_length)
-        return TASKS[spec.name](spec, stored.tokenizer)
-    if not (name := task_name(stored)):
+def _predicting_task(stored: StoredModel) -> Task:
+    if not (task := task_of(stored)):
         raise UserError(
             f"{stored.name} has no task head, so rtd_jax has nothing to predict with it. "
             "Train one with `rtd finetune`, or see how plausible a text is with `rtd score`."
         )
-    length = TASKS[name].defaults.get("train.sequence_length", _LONGEST_PIECE)
-    spec = stored.metadata.task or TaskSpec(name, min(length, network.max_positions))
-    return TASKS[name](spec, stored.tokenizer, network.labels)
+    if not task.head.predicts:
+        raise UserError(f"{stored.name} gives vectors, and no predictions. Use `rtd embed`.")
+    return task
 
 
 def in_target_units(stored: StoredModel) -> StoredModel:
     """The same model, whose logits need no scaling to be its predictions."""
-    if not (stored.run and stored.metadata.task):
+    if not (stored.run and stored.metadata.task and (task := task_of(stored))):
         return stored
-    task, params = task_of(stored).in_target_units(stored.network.params)
+    spec, params = task.head.in_target_units(stored.network.params)
     network = replace(stored.network, params=params)
-    return replace(stored, network=network, metadata=replace(stored.metadata, task=task))
+    return replace(stored, network=network, metadata=replace(stored.metadata, task=spec))
+
+
+def forward_for(task: Task, network: TrainedNetwork, dtype: Dtype = "float32") -> Forward:
+    """What gives the outputs that the task's head decodes."""
+    return Forward(task.head.on(network.spec), network.params, dtype, task.spec.pooling)
 
 
 def run_cases(
@@ -97,9 +94,9 @@ def decode_cases(
 
     def decode(case: EncodedExample, output: Outputs) -> Prediction:
         scored = case.example.target is not None or (submitted and task.spec.name in GLUE)
-        if task.no_prediction and not scored and not all(map(str.strip, case.example.texts)):
-            return deepcopy(task.no_prediction)
-        return task.decode(case, output)
+        if task.head.no_prediction and not scored and not all(map(str.strip, case.example.texts)):
+            return deepcopy(task.head.no_prediction)
+        return task.head.decode(case, output)
 
     return [
         ({} if case.example.id is None else {"id": case.example.id}) | decode(case, output)
@@ -107,26 +104,26 @@ def decode_cases(
     ]
 
 
-def _example(task: Task, given: Input, number: int) -> Example:
+def _example(reader: Reader, given: Input, number: int) -> Example:
     if is_absent(given):
         given = ""
     if isinstance(given, Example):
         example = given
     elif isinstance(given, str):
-        example = task.raw_example(Origin(f"input {number}", 0), given)
+        example = reader.raw_example(Origin(f"input {number}", 0), given)
     elif isinstance(given, Sequence) and all(isinstance(x, str) or is_absent(x) for x in given):
         texts = tuple("" if is_absent(text) else str(text) for text in given)
         example = Example(Origin(f"input {number}", 0), texts)
     else:
         raise UserError(f"Input {number} is {repr(given)[:40]}. Give a text, or a list of texts.")
-    if example.texts == ("",) and 1 not in task.text_counts:  # an empty line, among pairs
+    if example.texts == ("",) and 1 not in reader.text_counts:  # an empty line, among pairs
         example = example._replace(texts=("", ""))
-    example = example._replace(texts=task.composed(example.texts))
-    if (count := len(example.texts)) not in task.text_counts:
+    example = example._replace(texts=reader.composed(example.texts))
+    if (count := len(example.texts)) not in reader.text_counts:
         remedy = (
             "one text at a time. Give each on its own"
-            if 1 in task.text_counts
-            else f"{task.pair_name}. Give the second with --pair, after a tab on the "
+            if 1 in reader.text_counts
+            else f"{reader.pair_name}. Give the second with --pair, after a tab on the "
             "line, or in a tuple"
         )
         raise UserError(f"{example.origin} has {count} text(s), but this model takes {remedy}.")

@@ -10,7 +10,7 @@ import numpy as np
 from rtd_jax.checkpoints.metadata import Metadata
 from rtd_jax.checkpoints.metrics import MetricsLine
 from rtd_jax.checkpoints.workdir import RunRecord
-from rtd_jax.config.settings import Dtype, FinetuneConfig
+from rtd_jax.config.settings import Dtype
 from rtd_jax.data.batch import Params
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.models.spec import NetworkSpec
@@ -40,16 +40,11 @@ class StoredRun:
 
     @property
     def shortfall(self) -> str | None:
-        """How far the run got, if that is not its end."""
-        config, steps = self.record.config, self.record.notes.steps
-        step = self.latest or self.step
-        if steps is None and isinstance(config, FinetuneConfig):  # format 1 knew only the epochs
-            done, epochs = (
-                sum(x.get("split") == "heldout" for x in self.metrics),
-                config.train.epochs,
-            )
-            return f"step {step:,}, in epoch {done + 1} of {epochs}" if done < epochs else None
-        return f"step {step:,} of {steps:,}" if steps and step < steps else None
+        """How far the run got, unless that is known to be its end."""
+        step, steps = self.latest or self.step, self.record.notes.steps
+        if steps is None:
+            return f"step {step:,}"
+        return f"step {step:,} of {steps:,}" if step < steps else None
 
 
 @dataclass(frozen=True, repr=False)

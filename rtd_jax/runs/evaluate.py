@@ -16,7 +16,6 @@ from rtd_jax.data.batch import Batch, Params, Vocabulary
 from rtd_jax.data.corpus import Corpus, Stream
 from rtd_jax.data.packing import Rows
 from rtd_jax.inference.loading import load_model
-from rtd_jax.inference.predict import task_of
 from rtd_jax.models.stored import StoredModel
 from rtd_jax.objectives.catalog import stored_objective
 from rtd_jax.objectives.evaluation import Evaluation, Watcher
@@ -24,7 +23,7 @@ from rtd_jax.objectives.objective import PretrainObjective
 from rtd_jax.runs.prepare import Sources, named, open_corpora, require_tokenizer
 from rtd_jax.runs.task_scores import evaluate_task
 from rtd_jax.storage.folder import Folder, Location
-from rtd_jax.tasks.catalog import task_name
+from rtd_jax.tasks.catalog import task_of
 from rtd_jax.training.parallel import DeviceLayout
 from rtd_jax.training.trainer import Trainer
 
@@ -36,9 +35,11 @@ _TOKENS_PER_DEVICE = 2048
 def evaluate(model: Location | StoredModel, data: Sources, **reading: Any) -> dict[str, Any]:
     """A fine-tuned model's scores on labelled data, or a pre-trained one's figures on text."""
     stored = load_model(model)
-    task = task_of(stored) if task_name(stored) or stored.metadata.pooling else None
-    with named(data, columns=task.tuple_fields if task else ()) as names:
-        return evaluate_task(stored, names, **reading) if task else _on_text(stored, names, reading)
+    task = task_of(stored)
+    with named(data, columns=task.reader.tuple_fields if task else ()) as names:
+        if task:
+            return evaluate_task(task, stored, names, reading)
+        return _on_text(stored, names, reading)
 
 
 def _on_text(stored: StoredModel, names: list[str], reading: dict[str, Any]) -> dict[str, Any]:

@@ -2,25 +2,29 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from rtd_jax.checkpoints.metadata import TaskSpec
 from rtd_jax.checkpoints.metrics import ON_TRAINING_DATA
-from rtd_jax.config.settings import FinetuneConfig
+from rtd_jax.config.settings import TaskConfig
 from rtd_jax.data.reading import ReadLog
 from rtd_jax.data.tokenizer import HIGH_UNKNOWN_RATE, Tokenizer
 from rtd_jax.errors import UserError, choose
-from rtd_jax.models.stored import StoredModel
-from rtd_jax.tasks.catalog import task_class
 from rtd_jax.tasks.examples import Example
 from rtd_jax.tasks.glue import GLUE, submission_name
-from rtd_jax.tasks.task import EncodedExample, Task, report_truncation
+from rtd_jax.tasks.head import EncodedExample, report_truncation
+from rtd_jax.tasks.task import Task
 
 log = logging.getLogger(__name__)
+
+
+class TaskFiles(NamedTuple):
+    train: str
+    validation: Sequence[str]  # the first chooses the epoch, and what is fitted
+    test: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -37,90 +41,91 @@ class TaskData:
         return {ON_TRAINING_DATA: True} if source in self.trained_on else {}
 
 
-def read_task_data(
-    name: str,
-    tokenizer: Tokenizer,
-    config: FinetuneConfig,
-    train: str,
-    validation: Sequence[str],
-    test: Sequence[str],
-    model: StoredModel | None = None,
-    earlier: TaskSpec | None = None,
-) -> TaskData:
-    """`earlier` is the spec of the run that is being resumed."""
-    data, length = config.data, config.train.sequence_length
-    kind = task_class(name)
+def new_task_data(task: Task, config: TaskConfig, files: TaskFiles) -> TaskData:
+    """The training file settles the task's columns, its labels and the rest of its spec."""
+    examples, spec = read_examples(task.reader.read_training, files.train, config)
+    spec, labels = replace(task, spec=spec).reader.fit(examples)
+    return _encoded(replace(task, spec=spec, labels=labels), examples, config, files)
+
+
+def resumed_task_data(task: Task, config: TaskConfig, files: TaskFiles) -> TaskData:
+    """The spec stays. The labels are found again, to be compared with those of the run."""
+    examples, spec = read_examples(task.reader.read_training, files.train, config)
+    _, labels = task.reader.fit(examples)
+    return _encoded(replace(task, spec=spec, labels=labels), examples, config, files)
+
+
+def read_examples(
+    read: Callable[..., tuple[list[Example], TaskSpec]],
+    source: str,
+    config: TaskConfig,
+    **options: bool,
+) -> tuple[list[Example], TaskSpec]:
+    reading = ReadLog()
+    examples, spec = read(source, config, reading, **options)
+    reading.report()
+    if not examples:
+        raise UserError(f"{source} has no examples. Give a file with at least one.")
+    return examples, spec
+
+
+def _encoded(task: Task, examples: list[Example], config: TaskConfig, files: TaskFiles) -> TaskData:
     counts: dict[str, dict[str, int]] = {}
 
-    def read(source: str, spec: TaskSpec, reader: Any) -> tuple[list[Example], TaskSpec]:
-        reading = ReadLog()
-        examples, spec = reader(source, spec, data, reading)
-        reading.report()
-        if not examples:
-            raise UserError(f"{source} has no examples. Give a file with at least one.")
-        return examples, spec
-
     def encode(source: str, examples: list[Example]) -> list[EncodedExample]:
-        cases = task.encode(examples)
-        counts[source] = {"examples": len(cases), "truncated": report_truncation(cases, length)}
+        cases = task.head.encode(examples)
+        cut = report_truncation(cases, task.spec.sequence_length)
+        counts[source] = {"examples": len(cases), "truncated": cut}
         return cases
 
-    _require_distinct_outputs(name, test)
-    spec = kind.new_spec(name, config, model)
-    if earlier:  # a run goes on with the columns and rows that it began with
-        settled = ("text_fields", "label_field", "label_separator", "columns", "keeps_all_rows")
-        spec = replace(spec, **{field: getattr(earlier, field) for field in settled})
-    examples, spec = read(train, spec, kind.read_training)
-    task = kind(spec, tokenizer).fit(examples)
-    if earlier:  # a tagger that began without word rules goes on without them
-        task = replace(task, spec=replace(task.spec, word_rules=earlier.word_rules))
-    if data.swap_pairs and len(spec.text_fields) != 2:
+    def held_out(source: str, labelled: bool) -> list[EncodedExample]:
+        found, _ = read_examples(task.reader.read, source, config, labelled=labelled)
+        if not labelled and all(task.reader.is_placeholder(each.target) for each in found):
+            found = [each._replace(target=None) for each in found]
+        return encode(source, found)
+
+    _require_distinct_outputs(task.spec.name, files.test)
+    if config.swap_pairs and len(task.spec.text_fields) != 2:
         raise UserError("data.swap_pairs is for tasks on pairs of texts. Leave it at False.")
     _describe(task, examples[0])
-    versions = [encode(train, examples)]
-    if data.swap_pairs:
-        versions.append(task.encode([each._replace(texts=each.texts[::-1]) for each in examples]))
-    _warn_of_unknown_tokens(train, versions[0], tokenizer)
+    versions = [encode(files.train, examples)]
+    if config.swap_pairs:
+        versions.append(task.head.encode([x._replace(texts=x.texts[::-1]) for x in examples]))
+    _warn_of_unknown_tokens(files.train, versions[0], task.tokenizer)
+    validation = {source: held_out(source, True) for source in files.validation}
+    test = {source: held_out(source, False) for source in files.test}
+    trained_on = _trained_on(task, files.train, examples, validation | test)
+    return TaskData(task, versions, validation, test, counts, trained_on)
 
-    def held_out_cases(source: str, labelled: bool) -> list[EncodedExample]:
-        found, _ = read(source, spec, partial(kind.read, labelled=labelled))
-        return encode(source, _without_placeholders(task, found, labelled))
 
-    held_out = {source: held_out_cases(source, True) for source in validation}
-    unseen = {source: held_out_cases(source, False) for source in test}
-    seen, trained_on = {example.texts for example in examples}, set()
-    for source, cases in (held_out | unseen).items():
-        if 2 * (shared := sum(task.is_among(case.example, seen) for case in cases)) > len(cases):
+def _trained_on(
+    task: Task, train: str, examples: list[Example], held_out: dict[str, list[EncodedExample]]
+) -> set[str]:
+    seen, sources = {example.texts for example in examples}, set()
+    for source, cases in held_out.items():
+        shared = sum(task.reader.is_among(case.example, seen) for case in cases)
+        if 2 * shared > len(cases):
             split = f" Name a split, as in {train}:validation." if train.startswith("tfds:") else ""
             log.warning(
                 f"{shared:,} of the {len(cases):,} examples in {source} are training data, so its "
                 f"scores will flatter.{split}"
             )
-            trained_on.add(source)
-    return TaskData(task, versions, held_out, unseen, counts, trained_on)
+            sources.add(source)
+    return sources
 
 
 def _describe(task: Task, first: Example) -> None:
     """Shows how the training file was read, and checks the positive label against it."""
-    spec, labels = task.spec, task.labels
+    spec, spelled = task.spec, task.reader.spell(first)
     if spec.text_fields:
-        log.info(
-            "Learning %r from %s.", spec.label_field, " and ".join(map(repr, spec.text_fields))
-        )
-    log.info(f"The first example, at {first.origin}, was read as: {task.spell(first):.300}")
-    if spec.positive_label is not None and not task.has_positive_label:
-        raise UserError("data.positive_label is for classification with two labels.")
-    if task.has_positive_label:
-        positive = spec.positive_label or labels[1]
-        if task.class_of(positive) is None:
-            choose("data.positive_label", positive, dict.fromkeys(labels))
+        log.info(f"Learning {spec.label_field!r} from {' and '.join(map(repr, spec.text_fields))}.")
+    log.info(f"The first example, at {first.origin}, was read as: {spelled:.300}")
+    if positive := task.scorer.positive_label:
+        if task.labels.class_of(positive) is None:
+            choose("data.positive_label", positive, dict.fromkeys(task.labels))
         log.info(f"F1 is that of the label {positive!r}, which data.positive_label chooses.")
-
-
-def _without_placeholders(task: Task, examples: list[Example], labelled: bool) -> list[Example]:
-    if labelled or not all(task.is_placeholder(each.target) for each in examples):
-        return examples
-    return [each._replace(target=None) for each in examples]
+    elif spec.positive_label is not None:
+        raise UserError("data.positive_label is for classification with two labels.")
 
 
 def predictions_name(task: str, source: str) -> str:

@@ -1,64 +1,63 @@
 """Scores a fine-tuned model on labelled data: during a run, and for `rtd evaluate`."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jax import Array
+
 from rtd_jax.config.parsing import update
 from rtd_jax.config.settings import TaskConfig
-from rtd_jax.data.reading import ReadLog
-from rtd_jax.errors import UserError
+from rtd_jax.data.batch import Batch
 from rtd_jax.inference.forward import Forward
-from rtd_jax.inference.predict import decode_cases, run_cases, task_of
+from rtd_jax.inference.predict import decode_cases, forward_for, run_cases
 from rtd_jax.models.stored import StoredModel
 from rtd_jax.objectives.losses import mean
+from rtd_jax.runs.task_data import read_examples
+from rtd_jax.tasks.examples import Example, Prediction
+from rtd_jax.tasks.head import EncodedExample, report_truncation
 from rtd_jax.tasks.objective import loss_sums
-from rtd_jax.tasks.review import analysis
-from rtd_jax.tasks.task import EncodedExample, Prediction, Task, report_truncation
+from rtd_jax.tasks.scorer import analysis
+from rtd_jax.tasks.task import Task
 from rtd_jax.training.objective import Sums
-
-log = logging.getLogger(__name__)
 
 
 class Scored(NamedTuple):
-    task: Task
-    cases: Sequence[EncodedExample]
+    task: Task  # with what was fitted, if it was calibrated
+    examples: list[Example]
     predictions: list[Prediction]
     scores: dict[str, float]
+    fitted: dict[str, float]
 
     @classmethod
     def of(
         cls, task: Task, forward: Forward, cases: Sequence[EncodedExample], calibrate: bool = False
     ) -> "Scored":
-        """A task that pools its outputs gives its loss among its scores."""
         parts: list[Sums] = []
 
-        def add_loss(*outputs_and_batch: Any) -> None:
-            parts.append(loss_sums(type(task), *outputs_and_batch))
+        def add_loss(outputs: Array, batch: Batch) -> None:
+            parts.append(loss_sums(task.head.loss, outputs, batch))
 
-        outputs = run_cases(forward, cases, None if task.spec.pooling else add_loss)
+        outputs = run_cases(forward, cases, None if task.scorer.gives_loss else add_loss)
         total, count = (sum(float(part[name]) for part in parts) for name in ("loss", "targets"))
-        task = task.calibrate(cases, outputs) if calibrate else task
-        predictions = decode_cases(task, cases, outputs)
-        scores = {"loss": mean(total, count)} | task.score(cases, predictions)
-        return cls(task, cases, predictions, scores)
+        fitted = task.head.calibrate(cases, outputs) if calibrate else {}
+        task = task.with_fitted(fitted)
+        examples, predictions = [x.example for x in cases], decode_cases(task, cases, outputs)
+        scores = {"loss": mean(total, count)} | task.scorer.score(examples, predictions)
+        return cls(task, examples, predictions, scores, fitted)
 
     def analysis(self) -> dict[str, Any]:
-        reviews = list(filter(None, map(self.task.review, self.cases, self.predictions)))
-        return analysis((case.example for case in self.cases), reviews) if reviews else {}
+        reviews = list(filter(None, map(self.task.scorer.review, self.examples, self.predictions)))
+        return analysis(self.examples, reviews) if reviews else {}
 
 
-def evaluate_task(stored: StoredModel, sources: Sequence[str], **reading: Any) -> dict[str, Any]:
-    task, config, examples = task_of(stored), update(TaskConfig(), reading), []
+def evaluate_task(
+    task: Task, stored: StoredModel, sources: Sequence[str], reading: dict[str, Any]
+) -> dict[str, Any]:
+    config, examples = update(TaskConfig(), reading), []
     for source in sources:
-        tally = ReadLog()
-        examples += task.read(source, task.spec, config, tally, labelled=True)[0]
-        tally.report()
-    if not examples:
-        raise UserError(f"{', '.join(sources)} has no examples. Give a file with at least one.")
-    cases = task.encode(examples)
+        examples += read_examples(task.reader.read, source, config, labelled=True)[0]
+    cases = task.head.encode(examples)
     cut = report_truncation(cases, task.spec.sequence_length)
-    forward = Forward(stored.network.spec, stored.network.params, stored.dtype, task.spec.pooling)
-    scored = Scored.of(task, forward, cases)
+    scored = Scored.of(task, forward_for(task, stored.network, stored.dtype), cases)
     about = {"task": task.spec.name, "step": stored.run.step if stored.run else None}
     return about | {"examples": len(cases), "truncated": cut} | scored.scores | scored.analysis()

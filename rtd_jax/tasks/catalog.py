@@ -1,35 +1,72 @@
 """The tasks by name, and the settings that suit each."""
 
+from dataclasses import replace
+
+from rtd_jax.checkpoints.metadata import Metadata, TaskSpec
 from rtd_jax.config.parsing import update
 from rtd_jax.config.settings import FinetuneConfig, OptimizerConfig
+from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import UserError, suggest
 from rtd_jax.models.spec import NetworkSpec
 from rtd_jax.models.stored import StoredModel
-from rtd_jax.tasks.classification import Classification
-from rtd_jax.tasks.embedding import Embedding
+from rtd_jax.tasks.classification import CLASSIFICATION
+from rtd_jax.tasks.embedding import EMBEDDING
+from rtd_jax.tasks.examples import Labels
 from rtd_jax.tasks.glue import GLUE, GLUE_SETTINGS
-from rtd_jax.tasks.multilabel import Multilabel
-from rtd_jax.tasks.question_answering import QuestionAnswering
-from rtd_jax.tasks.regression import Regression
-from rtd_jax.tasks.tagging import Tagging
-from rtd_jax.tasks.task import Task
+from rtd_jax.tasks.multilabel import MULTILABEL
+from rtd_jax.tasks.question_answering import QUESTION_ANSWERING
+from rtd_jax.tasks.regression import REGRESSION
+from rtd_jax.tasks.tagging import TAGGING
+from rtd_jax.tasks.task import Task, TaskKind
 
-TASKS: dict[str, type[Task]] = {
-    "classification": Classification,
-    "multilabel": Multilabel,
-    "regression": Regression,
-    "tagging": Tagging,
-    "qa": QuestionAnswering,
-    "embedding": Embedding,
-    **{name: Classification if glue.labels else Regression for name, glue in GLUE.items()},
+TASKS: dict[str, TaskKind] = {
+    "classification": CLASSIFICATION,
+    "multilabel": MULTILABEL,
+    "regression": REGRESSION,
+    "tagging": TAGGING,
+    "qa": QUESTION_ANSWERING,
+    "embedding": EMBEDDING,
+    **{name: CLASSIFICATION if glue.labels else REGRESSION for name, glue in GLUE.items()},
 }
+_LONGEST_PIECE = 2048  # for a model that does not say what length it was trained at
 _LEAST_STEPS, _MOST_EPOCHS = 500, 50
 
 
-def task_class(name: str) -> type[Task]:
+def task_kind(name: str) -> TaskKind:
     if name not in TASKS:
         raise UserError(f"There is no task {name!r}. {suggest(name.lower(), TASKS)}")
     return TASKS[name]
+
+
+def new_task(
+    name: str, config: FinetuneConfig, tokenizer: Tokenizer, model: Metadata = Metadata()
+) -> Task:
+    """What the settings say, before any file is read."""
+    kind, data = task_kind(name), config.data
+    spec = TaskSpec(name, config.train.sequence_length, data.window_overlap, data.max_answer_tokens)
+    spec = replace(spec, positive_label=data.positive_label)
+    return Task(kind, kind.head.new_spec(spec, config, model), tokenizer)
+
+
+def task_of(model: StoredModel) -> Task | None:
+    """The task that a model was trained for, or else the first that has its kind of head."""
+    network, spec = model.network.spec, model.metadata.task
+    if pooling := model.metadata.pooling:
+        spec = spec or TaskSpec("embedding", pooling.max_length)
+        spec = replace(spec, pooling=pooling, sequence_length=pooling.max_length)
+        return Task(TASKS[spec.name], spec, model.tokenizer)
+    fitting = [
+        name
+        for name, kind in TASKS.items()
+        if (kind.head.layer, kind.head.problem_type) == (network.head, network.problem_type)
+    ]
+    if spec and spec.name in fitting:
+        return Task(TASKS[spec.name], spec, model.tokenizer, Labels(network.labels))
+    if not fitting or network.head == "none":
+        return None
+    kind = TASKS[fitting[0]]
+    length = min(kind.defaults.get("train.sequence_length", _LONGEST_PIECE), network.max_positions)
+    return Task(kind, spec or TaskSpec(fitting[0], length), model.tokenizer, Labels(network.labels))
 
 
 def default_config(name: str, network: NetworkSpec) -> FinetuneConfig:
@@ -44,13 +81,13 @@ def default_config(name: str, network: NetworkSpec) -> FinetuneConfig:
     )
     left_open = dict.fromkeys(["train.epochs", "optimizer.learning_rate"])
     own = GLUE_SETTINGS.get(name, {}) if name in GLUE else left_open
-    config = update(FinetuneConfig(optimizer=optimizer), task_class(name).defaults | own)
+    config = update(FinetuneConfig(optimizer=optimizer), {**task_kind(name).defaults, **own})
     length = min(config.train.sequence_length, network.max_positions)
-    return update(config, {"train.sequence_length": length, "train.keep_best": True})
+    return update(config, {"train.sequence_length": length})
 
 
 def sized(
-    config: FinetuneConfig, task: Task, network: NetworkSpec, steps_per_epoch: int
+    config: FinetuneConfig, task: TaskKind, network: NetworkSpec, steps_per_epoch: int
 ) -> FinetuneConfig:
     """Fills in the epochs and the learning rate, where they are open.
 
@@ -74,13 +111,3 @@ def sized(
 
 def _paper_rate(network: NetworkSpec) -> float:
     return 3e-4 if network.width < 512 else 1e-4 if network.width < 1024 else 5e-5
-
-
-def task_name(model: StoredModel) -> str | None:
-    """The task that a model was trained for, or else the first that has its kind of head."""
-    spec, stored = model.network.spec, model.metadata.task
-    head = spec.head, spec.problem_type
-    fitting = [name for name, task in TASKS.items() if (task.head, task.problem_type) == head]
-    if stored and stored.name in fitting:
-        return stored.name
-    return fitting[0] if fitting and spec.head != "none" else None

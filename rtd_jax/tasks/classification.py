@@ -3,8 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import numpy as np
 
@@ -16,35 +15,33 @@ from rtd_jax.errors import UserError
 from rtd_jax.tasks.cells import label_key, list_items, spell_label
 from rtd_jax.tasks.examples import (
     Example,
+    Labels,
+    Prediction,
     distinct_labels,
     refuse_joined_labels,
     refuse_missing_marks,
     unknown_label,
 )
 from rtd_jax.tasks.glue import GLUE
+from rtd_jax.tasks.head import EncodedExample, Outputs
 from rtd_jax.tasks.metrics import classification_scores
-from rtd_jax.tasks.review import Review
+from rtd_jax.tasks.reader import Reader
+from rtd_jax.tasks.scorer import Review, Scorer
 from rtd_jax.tasks.tables import read_rows
-from rtd_jax.tasks.task import EncodedExample, Outputs, Prediction, Task
-from rtd_jax.tasks.whole_texts import whole_pieces
+from rtd_jax.tasks.task import TaskKind
+from rtd_jax.tasks.whole_texts import WholeTextHead
 
 logger = logging.getLogger(__name__)
 
 _FEW_EXAMPLES = 20  # among so few, a label that occurs once is no sign of a slip
 
 
-class Classification(Task):
-    head = "sequence_classification"
-    problem_type = "single_label_classification"
-    summary = "text classifier"
-    no_prediction: ClassVar = {"label": None, "probabilities": {}}
-
-    @classmethod
+class ClassReader(Reader):
     def read(
-        cls, source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog, *, labelled: bool
+        self, source: str, config: TaskConfig, log: ReadLog, *, labelled: bool
     ) -> tuple[list[Example], TaskSpec]:
-        training = not spec.text_fields
-        examples, spec = read_rows(source, spec, config, log, LABEL, labelled=labelled)
+        training = not self.spec.text_fields
+        examples, spec = read_rows(source, self.spec, config, log, LABEL, labelled=labelled)
         if all(example.target is None for example in examples):
             return examples, spec
         glue = GLUE.get(spec.name)
@@ -60,9 +57,9 @@ class Classification(Task):
             refuse_joined_labels(origins)
         return examples, spec
 
-    def fit(self, examples: Sequence[Example]) -> Self:
+    def fit(self, examples: Sequence[Example]) -> tuple[TaskSpec, Labels]:
         if glue := GLUE.get(self.spec.name):
-            return replace(self, labels=glue.labels)
+            return self.spec, Labels(glue.labels)
         labels, file = distinct_labels(e.target for e in examples), examples[0].origin.file
         if len(labels) < 2:
             raise UserError(
@@ -76,10 +73,17 @@ class Classification(Task):
                 "%d label(s) occur only once, first %r at %s. Check the spelling.",
                 *(len(lone), lone[0].target, lone[0].origin),
             )
-        return replace(self, labels=labels)
+        return self.spec, labels
 
-    def encode(self, examples: Sequence[Example]) -> list[EncodedExample]:
-        return list(whole_pieces(self, examples, [self._target(each) for each in examples]))
+
+class ClassHead(WholeTextHead):
+    problem_type = "single_label_classification"
+    no_prediction: ClassVar = {"label": None, "probabilities": {}}
+
+    def target(self, example: Example) -> np.int32:
+        if (index := self.labels.class_of(example.target)) is None:
+            raise unknown_label(example.target, example.origin, self.labels)
+        return np.int32(index)
 
     def decode(self, case: EncodedExample, outputs: Outputs) -> Prediction:
         logits = outputs[0][0].astype(float)
@@ -89,16 +93,18 @@ class Classification(Task):
             "probabilities": dict(zip(self.labels, probabilities.tolist(), strict=True)),
         }
 
+
+class ClassScorer(Scorer):
     def score(
-        self, cases: Sequence[EncodedExample], predictions: Sequence[Prediction]
+        self, examples: Sequence[Example], predictions: Sequence[Prediction]
     ) -> dict[str, float]:
-        truth = [case.pieces[0].targets[0] for case in cases]
+        truth = [self.labels.index(self.labels.spelled(each.target)) for each in examples]
         predicted = [self.labels.index(each["label"]) for each in predictions]
-        positive = self.class_of(self.spec.positive_label or self.labels[-1])
+        positive = self.labels.class_of(self.positive_label or "")
         return classification_scores(truth, predicted, len(self.labels), positive or 0)
 
-    def review(self, case: EncodedExample, prediction: Prediction) -> Review:
-        true, said = self.spelled(case.example.target), prediction["label"]
+    def review(self, example: Example, prediction: Prediction) -> Review:
+        true, said = self.labels.spelled(example.target), prediction["label"]
         doubt = 1 - prediction["probabilities"][true]
         return Review(true, said, doubt * (true != said), [(true, said)])
 
@@ -107,12 +113,8 @@ class Classification(Task):
         return {"cola": "matthews", "mrpc": "f1", "qqp": "f1"}.get(self.spec.name, "accuracy")
 
     @property
-    def has_positive_label(self) -> bool:
-        return len(self.labels) == 2
+    def positive_label(self) -> str | None:
+        return (self.spec.positive_label or self.labels[1]) if len(self.labels) == 2 else None
 
-    def _target(self, example: Example) -> np.int32 | None:
-        if example.target is None:
-            return None
-        if (index := self.class_of(example.target)) is None:
-            raise unknown_label(example.target, example.origin, self.labels)
-        return np.int32(index)
+
+CLASSIFICATION = TaskKind("text classifier", ClassReader, ClassHead, ClassScorer)

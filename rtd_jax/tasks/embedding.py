@@ -3,30 +3,31 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rtd_jax.checkpoints.metadata import Pooling, TaskSpec
+from rtd_jax.checkpoints.metadata import Metadata, Pooling, TaskSpec
 from rtd_jax.config.settings import FinetuneConfig, TaskConfig
 from rtd_jax.data.batch import Batch, Params
 from rtd_jax.data.pieces import IGNORED, Piece
 from rtd_jax.data.reading import ReadLog
 from rtd_jax.errors import UserError
 from rtd_jax.models.network import Network
-from rtd_jax.models.stored import StoredModel
 from rtd_jax.nn.pooling import pool, unit_length
 from rtd_jax.objectives.losses import masked_sum, mean
 from rtd_jax.tasks.batches import TaskBatches
-from rtd_jax.tasks.examples import Example
+from rtd_jax.tasks.examples import Example, Labels, Prediction
+from rtd_jax.tasks.head import EncodedExample, Head, Outputs, room_for
 from rtd_jax.tasks.metrics import ranking_scores
-from rtd_jax.tasks.objective import TaskObjective
+from rtd_jax.tasks.objective import TaskObjective, opens_piece
+from rtd_jax.tasks.reader import Reader
 from rtd_jax.tasks.retrieval import CANDIDATE, DOCUMENT, PAIR, Query, read_retrieval
-from rtd_jax.tasks.task import EncodedExample, Outputs, Prediction, Task
-from rtd_jax.tasks.whole_texts import opens_piece
+from rtd_jax.tasks.scorer import Scorer
+from rtd_jax.tasks.task import TaskKind
 from rtd_jax.training.objective import LossOutput, Sums
 
 # Raw documents give pairs of two random stretches, of so many tokens.
@@ -35,59 +36,49 @@ _LEAST_PAIRS = 8192  # in an epoch. Few documents are each cut several times
 _QUERIES_AT_ONCE = 256
 
 
-@dataclass(frozen=True)
-class Embedding(Task):
-    """A piece's target names an answer: 2 n for a query that has answer n, and 2 n + 1 for n."""
-
-    head = "none"
-    summary = "sentence encoder, for search"
-    main_score = "ndcg_at_10"
-    whole_batch = True
+class PairReader(Reader):
     tuple_fields: ClassVar = [("query", "positive"), ("query", "positive", "negative")]
-    scores_before_training = True
-    least_epochs: ClassVar[int] = 1
-    ample_epochs: ClassVar[int] = 10
-    defaults: ClassVar = {"train.batch_size": 64, "train.sequence_length": 256, "train.dropout": 0}
 
-    @classmethod
-    def defaults_for(cls, model: StoredModel) -> dict[str, Any]:
-        """A sentence encoder keeps its length, and has much to lose at the usual rate.
-
-        Any other has to learn which words matter, and a rare word's embedding gets few updates.
-        """
-        if not (pooling := model.metadata.pooling):
-            return {"optimizer.token_rate_factor": 20, "optimizer.layer_decay": 1}
-        return {"train.sequence_length": pooling.max_length, "optimizer.learning_rate": 2e-5}
-
-    @classmethod
-    def new_spec(cls, name: str, config: FinetuneConfig, model: StoredModel | None) -> TaskSpec:
-        pooling = (model and model.metadata.pooling) or Pooling("mean", normalize=True)
-        return replace(
-            super().new_spec(name, config, model),
-            pooling=replace(pooling, max_length=config.train.sequence_length),
-            temperature=config.train.temperature,
-        )
-
-    @classmethod
     def read(
-        cls, source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog, *, labelled: bool
+        self, source: str, config: TaskConfig, log: ReadLog, *, labelled: bool
     ) -> tuple[list[Example], TaskSpec]:
-        return read_retrieval(source, config, log, training=False), spec
+        return read_retrieval(source, config, log, training=False), self.spec
 
-    @classmethod
     def read_training(
-        cls, source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog
+        self, source: str, config: TaskConfig, log: ReadLog
     ) -> tuple[list[Example], TaskSpec]:
-        return read_retrieval(source, config, log, training=True), spec
+        return read_retrieval(source, config, log, training=True), self.spec
 
-    def fit(self, examples: Sequence[Example]) -> Self:
+    def fit(self, examples: Sequence[Example]) -> tuple[TaskSpec, Labels]:
         answers = {text for each in examples for text in each.texts[each.target == PAIR :]}
         if len(answers) < 2:
             raise UserError(
                 f"{examples[0].origin.file} has only one document or answer, so there is nothing "
                 "to tell it from. Give several, with a blank line between documents."
             )
-        return self
+        return self.spec, Labels()
+
+    def spell(self, example: Example) -> str:
+        if example.target == DOCUMENT:
+            return f"a raw document, to cut pairs from: {example.texts[0]!r}"
+        return f"the query {example.texts[0]!r} and its answer {example.texts[1]!r}"
+
+    def is_among(self, example: Example, training: set[tuple[str, ...]]) -> bool:
+        """A collection's documents may be trained on. Only its queries must be new."""
+        return example.target != CANDIDATE and example.texts in training
+
+
+class VectorHead(Head):
+    """A piece's target names an answer: 2 n for a query that has answer n, and 2 n + 1 for n."""
+
+    layer = "none"
+    predicts = False
+
+    @staticmethod
+    def new_spec(spec: TaskSpec, config: FinetuneConfig, model: Metadata) -> TaskSpec:
+        pooling = model.pooling or Pooling("mean", normalize=True)
+        pooling = replace(pooling, max_length=spec.sequence_length)
+        return replace(spec, pooling=pooling, temperature=config.train.temperature)
 
     def encode(self, examples: Sequence[Example]) -> list[EncodedExample]:
         """A document is not cut yet. It stands for a pair: a stretch of it, and itself."""
@@ -95,8 +86,8 @@ class Embedding(Task):
         ids: list[np.ndarray] = []
         for first in range(0, len(texts), 4096):
             ids += self.tokenizer.encode(list(map(self._pooling.prepared, texts[first:][:4096])))
-        numbers, room, cases = {text: n for n, text in enumerate(texts)}, self.room(1), []
-        random = np.random.default_rng(0)
+        numbers, cases = {text: n for n, text in enumerate(texts)}, []
+        random, room = np.random.default_rng(0), room_for(1, self.spec, self.tokenizer)
         for example in examples:
             found = [numbers[text] for text in example.texts]
             parts = [ids[n][:room] for n in found]
@@ -110,6 +101,9 @@ class Embedding(Task):
                 EncodedExample(example, list(map(self._piece, parts, targets)), whole, cut)
             )
         return cases
+
+    def decode(self, case: EncodedExample, outputs: Outputs) -> Prediction:
+        return {"vectors": outputs}
 
     def batches(
         self, versions: Sequence[Sequence[EncodedExample]], batch_size: int, max_length: int
@@ -129,7 +123,8 @@ class Embedding(Task):
         drawn = [
             random.integers(*x, len(tokens), endpoint=True) for x in (_QUERY_TOKENS, _ANSWER_TOKENS)
         ]
-        sizes = np.minimum(np.minimum(drawn, [-(-tokens // 2), tokens]), self.room(1)).T
+        room = room_for(1, self.spec, self.tokenizer)
+        sizes = np.minimum(np.minimum(drawn, [-(-tokens // 2), tokens]), room).T
 
         def draw(seed: int, epoch: int, index: int) -> list[Piece]:
             case, random = cases[index % len(cases)], np.random.default_rng([seed, epoch, index])
@@ -141,53 +136,8 @@ class Embedding(Task):
         return TaskBatches(sizes + 2, draw, batch_size, max_length)
 
     def objective(self, model: Network, batches: TaskBatches) -> TaskObjective:
-        return _Contrast(
-            type(self), model, self._pooling, self.spec.temperature, batches.most_pieces
-        )
-
-    def decode(self, case: EncodedExample, outputs: Outputs) -> Prediction:
-        return {"vectors": outputs}
-
-    def score(
-        self, cases: Sequence[EncodedExample], predictions: Sequence[Prediction]
-    ) -> dict[str, float]:
-        """Each query is searched for among all the file's answers, by cosine."""
-        candidates: dict[str, np.ndarray] = {}
-        queries: dict[Any, tuple[np.ndarray, dict[str, float]]] = {}
-        for case, prediction in zip(cases, predictions, strict=True):
-            example, (first, *others) = case.example, prediction["vectors"]
-            if example.target == CANDIDATE:
-                candidates[str(example.id)] = first
-            elif isinstance(example.target, Query):
-                queries[example.id] = first, example.target.gains
-            else:
-                answers = example.texts[example.target == PAIR :]
-                candidates |= dict(zip(answers, others, strict=True))
-                queries.setdefault(example.texts[0], (first, {}))[1][answers[0]] = 1.0
-
-        places = {name: place for place, name in enumerate(candidates)}
-        table = np.asarray(unit_length(jnp.array(np.stack(list(candidates.values())))))
-        asked, ranks, losses = list(queries.values()), [], []
-        for start in range(0, len(asked), _QUERIES_AT_ONCE):
-            vectors, judged = zip(*asked[start : start + _QUERIES_AT_ONCE], strict=True)
-            similarities = np.asarray(unit_length(jnp.array(np.stack(vectors)))) @ table.T
-            for row, gains in zip(similarities / self.spec.temperature, judged, strict=True):
-                ranks.append([(_rank(row, places.get(name)), x) for name, x in gains.items()])
-                if own := [row[places[name]] for name in gains if name in places]:
-                    losses.append(np.logaddexp.reduce(row) - np.logaddexp.reduce(own))
-        return {"loss": float(np.mean(losses))} | ranking_scores(ranks)
-
-    def spell(self, example: Example) -> str:
-        if example.target == DOCUMENT:
-            return f"a raw document, to cut pairs from: {example.texts[0]!r}"
-        return f"the query {example.texts[0]!r} and its answer {example.texts[1]!r}"
-
-    def is_placeholder(self, target: Any) -> bool:
-        return False
-
-    def is_among(self, example: Example, training: set[tuple[str, ...]]) -> bool:
-        """A collection's documents may be trained on. Only its queries must be new."""
-        return example.target != CANDIDATE and example.texts in training
+        slots = batches.most_pieces
+        return _Contrast(self.loss, model, self._pooling, self.spec.temperature, slots)
 
     @property
     def _pooling(self) -> Pooling:
@@ -211,11 +161,6 @@ class Embedding(Task):
         return np.isin(np.arange(vocabulary.size), vocabulary.continuing_ids)
 
 
-def _rank(row: np.ndarray, place: int | None) -> float:
-    """From 1. A tie goes to the others, so vectors that are all alike do not look perfect."""
-    return np.inf if place is None else int((row >= row[place]).sum())
-
-
 @dataclass(frozen=True)
 class _Contrast(TaskObjective):
     """A softmax over every answer in the global batch. Copies of a query's own all count."""
@@ -223,6 +168,7 @@ class _Contrast(TaskObjective):
     pooling: Pooling
     temperature: float
     slots: int  # the most pieces in a row
+    whole_batch = True
 
     def outputs(self, params: Params, batch: Batch, keys: Array, step: Array | None) -> Array:
         hidden = super().outputs(params, batch, keys, step)
@@ -241,3 +187,65 @@ class _Contrast(TaskObjective):
 
     def count(self, batch: Batch, keys: Array) -> Sums:
         return {"targets": (opens_piece(batch) & (batch.targets % 2 == 0)).sum(dtype=jnp.float32)}
+
+
+class SearchScorer(Scorer):
+    main_score = "ndcg_at_10"
+    gives_loss = True
+    scores_before_training = True
+
+    def score(
+        self, examples: Sequence[Example], predictions: Sequence[Prediction]
+    ) -> dict[str, float]:
+        """Each query is searched for among all the file's answers, by cosine."""
+        candidates: dict[str, np.ndarray] = {}
+        queries: dict[Any, tuple[np.ndarray, dict[str, float]]] = {}
+        for example, prediction in zip(examples, predictions, strict=True):
+            first, *others = prediction["vectors"]
+            if example.target == CANDIDATE:
+                candidates[str(example.id)] = first
+            elif isinstance(example.target, Query):
+                queries[example.id] = first, example.target.gains
+            else:
+                answers = example.texts[example.target == PAIR :]
+                candidates |= dict(zip(answers, others, strict=True))
+                queries.setdefault(example.texts[0], (first, {}))[1][answers[0]] = 1.0
+
+        places = {name: place for place, name in enumerate(candidates)}
+        table = np.asarray(unit_length(jnp.array(np.stack(list(candidates.values())))))
+        asked, ranks, losses = list(queries.values()), [], []
+        for start in range(0, len(asked), _QUERIES_AT_ONCE):
+            vectors, judged = zip(*asked[start : start + _QUERIES_AT_ONCE], strict=True)
+            similarities = np.asarray(unit_length(jnp.array(np.stack(vectors)))) @ table.T
+            for row, gains in zip(similarities / self.spec.temperature, judged, strict=True):
+                ranks.append([(_rank(row, places.get(name)), x) for name, x in gains.items()])
+                if own := [row[places[name]] for name in gains if name in places]:
+                    losses.append(np.logaddexp.reduce(row) - np.logaddexp.reduce(own))
+        return {"loss": float(np.mean(losses))} | ranking_scores(ranks)
+
+
+def _rank(row: np.ndarray, place: int | None) -> float:
+    """From 1. A tie goes to the others, so vectors that are all alike do not look perfect."""
+    return np.inf if place is None else int((row >= row[place]).sum())
+
+
+def _defaults_for(model: Metadata) -> dict[str, Any]:
+    """A sentence encoder keeps its length, and has much to lose at the usual rate.
+
+    Any other has to learn which words matter, and a rare word's embedding gets few updates.
+    """
+    if not model.pooling:
+        return {"optimizer.token_rate_factor": 20, "optimizer.layer_decay": 1}
+    return {"train.sequence_length": model.pooling.max_length, "optimizer.learning_rate": 2e-5}
+
+
+EMBEDDING = TaskKind(
+    "sentence encoder, for search",
+    PairReader,
+    VectorHead,
+    SearchScorer,
+    defaults={"train.batch_size": 64, "train.sequence_length": 256, "train.dropout": 0},
+    defaults_for=_defaults_for,
+    least_epochs=1,
+    ample_epochs=10,
+)

@@ -4,6 +4,7 @@ import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from rtd_jax.data.reading import Origin
@@ -13,6 +14,8 @@ from rtd_jax.tasks.cells import label_key
 log = logging.getLogger(__name__)
 
 _MISSING_MARKS = ("na", "n/a", "nan", "null", "?")
+
+Prediction = dict[str, Any]
 
 
 class Example(NamedTuple):
@@ -30,7 +33,23 @@ class Answers(NamedTuple):
     span: tuple[int, int] | None  # the characters of the context that training points at
 
 
-def distinct_labels(spellings: Iterable[str]) -> tuple[str, ...]:
+class Labels(tuple[str, ...]):
+    """A task's labels, in the order of its head's logits."""
+
+    def class_of(self, label: str) -> int | None:
+        return self._classes.get(label_key(label))
+
+    def spelled(self, label: str) -> str:
+        """As the training data spells it, if that has it."""
+        index = self.class_of(label)
+        return label if index is None else self[index]
+
+    @cached_property
+    def _classes(self) -> dict[str, int]:
+        return {label_key(label): index for index, label in enumerate(self)}
+
+
+def distinct_labels(spellings: Iterable[str]) -> Labels:
     """The labels in order, each in its commonest spelling."""
     groups = defaultdict(list)
     for label, _ in Counter(spellings).most_common():
@@ -39,7 +58,7 @@ def distinct_labels(spellings: Iterable[str]) -> tuple[str, ...]:
         if len(group) > 1:
             log.warning("%s are taken to be one label.", " and ".join(map(repr, group)))
     numeric = all(re.fullmatch(r"-?\d+", key) for key in groups)
-    return tuple(groups[key][0] for key in (sorted(groups, key=int) if numeric else sorted(groups)))
+    return Labels(groups[key][0] for key in sorted(groups, key=int if numeric else str))
 
 
 def refuse_missing_marks(origins: Mapping[str, Origin]) -> None:

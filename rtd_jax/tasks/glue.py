@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from rtd_jax.tasks.examples import Example
+from rtd_jax.tasks.examples import Example, Prediction
 
 
 class Glue(NamedTuple):
@@ -64,7 +64,7 @@ def submission_name(task: str, source: str) -> str:
     return "MNLI-mm.tsv" if "mismatched" in name else "MNLI-m.tsv"
 
 
-def submission(examples: Sequence[Example], predictions: Sequence[dict[str, Any]]) -> str:
+def submission(examples: Sequence[Example], predictions: Sequence[Prediction]) -> str:
     """Only numbers and GLUE's own labels are written, so no cell can be taken for a formula."""
     ids = [example.id or "" for example in examples]
     # TFDS shuffles examples, and keeps their places as ids.

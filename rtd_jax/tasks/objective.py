@@ -1,33 +1,57 @@
-"""Joins a task's loss to a network, as the training step wants it."""
+"""A head's loss, and how it is joined to a network, as the training step wants it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from rtd_jax.data.batch import Batch, Params
+from rtd_jax.data.pieces import IGNORED
 from rtd_jax.models.network import Network
-from rtd_jax.models.stored import TrainedNetwork
-from rtd_jax.objectives.losses import masked_sum, mean
+from rtd_jax.nn.attention.mask import piece_positions
+from rtd_jax.objectives.losses import cross_entropy, masked_sum, mean
 from rtd_jax.training.objective import LossOutput, Sums
 
-if TYPE_CHECKING:  # a task makes its objective
-    from rtd_jax.tasks.task import Task
+
+def has_target(batch: Batch) -> Array:
+    return batch.targets != IGNORED
+
+
+def opens_piece(batch: Batch) -> Array:
+    return (piece_positions(batch.segments) == 0) & (batch.segments > 0)
+
+
+class Loss(NamedTuple):
+    """The mean of `each` over the places that are `counted`."""
+
+    each: Callable[[Array, Batch], Array]  # from the network's outputs, [B, T, C]
+    counted: Callable[[Batch], Array] = has_target
+    whole_batch: bool = False  # whether `each` compares the rows of the global batch
+
+
+CLASS_LOSS = Loss(lambda logits, batch: cross_entropy(logits, jnp.maximum(batch.targets, 0)))
+
+
+@partial(jax.jit, static_argnums=0)
+def loss_sums(loss: Loss, outputs: Array, batch: Batch) -> Sums:
+    """The summed loss of some rows, and the number of targets in them."""
+    counted = loss.counted(batch)
+    total = masked_sum(loss.each(outputs, batch), counted)
+    return {"loss": total, "targets": counted.sum(dtype=jnp.float32)}
 
 
 @dataclass(frozen=True)
 class TaskObjective:
-    task: "type[Task]"
+    criterion: Loss
     model: Network
 
     @property
     def whole_batch(self) -> bool:
-        return self.task.whole_batch
+        return self.criterion.whole_batch
 
     def __call__(
         self, params: Params, batch: Batch, keys: Array, counts: Sums, step: Array | None
@@ -39,11 +63,11 @@ class TaskObjective:
         return model(batch.tokens, batch.segments, batch.types, None if step is None else keys)
 
     def loss(self, outputs: Array, batch: Batch, counts: Sums) -> LossOutput:
-        sums = loss_sums(self.task, outputs, batch)
+        sums = loss_sums(self.criterion, outputs, batch)
         return LossOutput(mean(sums["loss"], counts["targets"]), sums)
 
     def count(self, batch: Batch, keys: Array) -> Sums:
-        return {"targets": self.task.counted(batch).sum(dtype=jnp.float32)}
+        return {"targets": self.criterion.counted(batch).sum(dtype=jnp.float32)}
 
     def summarize(self, sums: Mapping[str, float]) -> dict[str, float]:
         return {"loss": float(mean(sums["loss"], sums["targets"]))}
@@ -55,27 +79,3 @@ class TaskObjective:
             name: part if name == "head" else jax.tree.map(jnp.zeros_like, part)
             for name, part in params.items()
         }
-
-    def starting_weights(self, source: TrainedNetwork, bias: np.ndarray | None = None) -> Params:
-        """The body, and as much of the head as transformers would keep. The rest starts afresh."""
-        old, new, params = source.spec, self.model.spec, source.params
-        body = {name: params[name] for name in ("embeddings", "encoder")}
-        if new.head == "none":
-            return body
-        alike = (old.head, old.problem_type) == (new.head, new.problem_type)
-        if not (
-            alike and self.task.keeps_output_layer and sorted(old.labels) == sorted(new.labels)
-        ):
-            output = {} if bias is None else {"output": {"bias": bias}}
-            return body | {"head": old.reusable_head(params, new.head) | output}
-        columns = [old.labels.index(label) for label in new.labels] or slice(None)
-        output = {name: part[..., columns] for name, part in params["head"]["output"].items()}
-        return body | {"head": params["head"] | {"output": output}}
-
-
-@partial(jax.jit, static_argnums=0)
-def loss_sums(task: "type[Task]", outputs: Array, batch: Batch) -> Sums:
-    """The summed loss of some rows, and the number of targets in them."""
-    counted = task.counted(batch)
-    total = masked_sum(task.losses(outputs, batch), counted)
-    return {"loss": total, "targets": counted.sum(dtype=jnp.float32)}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,131 +14,45 @@ from rtd_jax.checkpoints.metadata import TaskSpec
 from rtd_jax.config.settings import TaskConfig
 from rtd_jax.data.batch import Batch
 from rtd_jax.data.pieces import IGNORED, Piece
-from rtd_jax.data.reading import ReadLog
+from rtd_jax.data.reading import Origin, ReadLog
 from rtd_jax.data.reading.decoding import nfc, places_in
 from rtd_jax.data.reading.readers import format_of, read_table
 from rtd_jax.data.reading.roles import ID_NAMES, PAIR, TEXT, Columns, names_of
 from rtd_jax.data.tokenizer import Encoded
 from rtd_jax.errors import UserError
 from rtd_jax.nn.attention.mask import same_piece
-from rtd_jax.tasks.examples import Example
+from rtd_jax.tasks.examples import Example, Labels, Prediction
+from rtd_jax.tasks.head import EncodedExample, Head, Outputs, room_for, windows_over
 from rtd_jax.tasks.metrics import answer_scores
-from rtd_jax.tasks.review import Review
+from rtd_jax.tasks.objective import Loss
+from rtd_jax.tasks.reader import Reader
+from rtd_jax.tasks.scorer import Review, Scorer
 from rtd_jax.tasks.squad import read_questions
-from rtd_jax.tasks.task import EncodedExample, Outputs, Prediction, Task
+from rtd_jax.tasks.task import TaskKind
 
 _MAX_QUESTION_TOKENS = 64
 _CONTEXTS_AT_ONCE = 1024
+_NO_ANSWER = {"answer": "", "start": None, "end": None}
 
 
-class _ContextWindow(NamedTuple):
-    context: slice  # of the piece's tokens
-    offsets: np.ndarray  # [N, 2] the characters of each of those, in the context as given
-
-
-class _Span(NamedTuple):
-    start: int
-    end: int
-    lead: float  # of its score over that of "no answer"
-
-
-class QuestionAnswering(Task):
-    """A window that does not hold the whole answer points at its class token.
-
-    For the start and for the end, the targets are 1 at the right token and 0 at other candidates.
-    """
-
-    head = "question_answering"
-    no_prediction: ClassVar = {"answer": "", "start": None, "end": None}
-    summary = "model for extractive question answering"
-    defaults: ClassVar = {"train.sequence_length": 384}
-    main_score = "f1"
-    least_epochs = 2
+class QuestionReader(Reader):
     tuple_fields: ClassVar = [("question", "context", "answers")]
     pair_name = "a question and its context"
 
-    @classmethod
     def read(
-        cls, source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog, *, labelled: bool
+        self, source: str, config: TaskConfig, log: ReadLog, *, labelled: bool
     ) -> tuple[list[Example], TaskSpec]:
-        return list(read_questions(source, config, log, labelled=labelled)), spec
+        return list(read_questions(source, config, log, labelled=labelled)), self.spec
 
-    def fit(self, examples: Sequence[Example]) -> Self:
+    def fit(self, examples: Sequence[Example]) -> tuple[TaskSpec, Labels]:
         answerable = [example.target.span is not None for example in examples]
         if not any(answerable):
             raise UserError(f"No question in {examples[0].origin.file} has an answer. Add some.")
         threshold = None if all(answerable) else 0.0
-        return replace(self, spec=replace(self.spec, no_answer_threshold=threshold))
+        return replace(self.spec, no_answer_threshold=threshold), Labels()
 
-    def encode(self, examples: Sequence[Example]) -> list[EncodedExample]:
-        cases, room = [], self.room(2)
-        for first in range(0, len(examples), _CONTEXTS_AT_ONCE):
-            some = examples[first : first + _CONTEXTS_AT_ONCE]
-            questions = self.tokenizer.encode([example.texts[0] for example in some])
-            texts = list({example.texts[1] for example in some})
-            contexts = dict(
-                zip(texts, self.tokenizer.encode_with_offsets(list(map(nfc, texts))), strict=True)
-            )
-            for example, question in zip(some, questions, strict=True):
-                cases.append(self._case(example, question, contexts[example.texts[1]], room))
-        return cases
-
-    @staticmethod
-    def counted(batch: Batch) -> Array:
-        return batch.targets == 1
-
-    @staticmethod
-    def losses(logits: Array, batch: Batch) -> Array:
-        """A softmax over the candidates of each piece."""
-        rivals = same_piece(batch.segments)[..., None] & (batch.targets != IGNORED)[:, None]
-        return jax.nn.logsumexp(jnp.where(rivals, logits[:, None], -1e9), axis=2) - logits
-
-    def decode(self, case: EncodedExample, outputs: Outputs) -> Prediction:
-        span, threshold = self._best_span(case, outputs), self.spec.no_answer_threshold
-        if span is None or (threshold is not None and span.lead <= threshold):
-            return {"answer": "", "start": None, "end": None}
-        answer = case.example.texts[1][span.start : span.end]
-        return {"answer": answer, "start": span.start, "end": span.end}
-
-    def score(
-        self, cases: Sequence[EncodedExample], predictions: Sequence[Prediction]
-    ) -> dict[str, float]:
-        scores = [
-            answer_scores(case.example.target.texts, prediction["answer"])
-            for case, prediction in zip(cases, predictions, strict=True)
-        ]
-        exact_match, f1 = np.mean(scores, axis=0).tolist()
-        return {"exact_match": exact_match, "f1": f1}
-
-    def review(self, case: EncodedExample, prediction: Prediction) -> Review:
-        answers, said = case.example.target.texts, prediction["answer"]
-        return Review(" / ".join(dict.fromkeys(answers)), said, 1 - answer_scores(answers, said)[1])
-
-    @property
-    def calibration(self) -> dict[str, float]:
-        threshold = self.spec.no_answer_threshold
-        return {} if threshold is None else {"no_answer_threshold": threshold}
-
-    def calibrate(self, cases: Sequence[EncodedExample], outputs: Sequence[Outputs]) -> Self:
-        """Sets the no-answer threshold to the one that gives these cases the best F1."""
-        if self.spec.no_answer_threshold is None:
-            return self
-        gains: dict[float, float] = {}  # in F1, from answering the questions that have this lead
-        for case, output in zip(cases, outputs, strict=True):
-            if span := self._best_span(case, output):
-                truth, answer = (
-                    case.example.target.texts,
-                    case.example.texts[1][span.start : span.end],
-                )
-                gain = answer_scores(truth, answer)[1] - answer_scores(truth, "")[1]
-                gains[span.lead] = gains.get(span.lead, 0) + gain
-        if not gains:
-            return self
-        leads = sorted(gains, reverse=True)
-        answered = np.cumsum([0, *(gains[lead] for lead in leads)]).argmax()
-        edges = [leads[0] + 1, *leads, leads[-1] - 1]
-        threshold = (edges[answered] + edges[answered + 1]) / 2
-        return replace(self, spec=replace(self.spec, no_answer_threshold=threshold))
+    def spell(self, example: Example) -> str:
+        return super().spell(example._replace(target=list(example.target.texts)))
 
     def read_inputs(self, source: str, config: TaskConfig, log: ReadLog) -> list[Example]:
         if format_of(source, config) not in ("csv", "tsv"):
@@ -153,19 +67,83 @@ class QuestionAnswering(Task):
             for origin, row in table.raw_records()
         ]
 
-    def split(self, text: str, *, is_line: bool = False) -> tuple[str, ...]:
-        return tuple(text.split("\t")) if is_line else (text,)
+    def raw_example(self, origin: Origin, text: str, *, is_line: bool = False) -> Example:
+        return Example(origin, tuple(text.split("\t")) if is_line else (text,))
 
     def composed(self, texts: tuple[str, ...]) -> tuple[str, ...]:
         """The context stays as it was given, since the answer's offsets point into it."""
         return (*(nfc(question).strip() for question in texts[:1]), *texts[1:])
 
-    def spell(self, example: Example) -> str:
-        return super().spell(example._replace(target=list(example.target.texts)))
-
     @property
     def text_counts(self) -> list[int]:
         return [2]
+
+
+class _ContextWindow(NamedTuple):
+    context: slice  # of the piece's tokens
+    offsets: np.ndarray  # [N, 2] the characters of each of those, in the context as given
+
+
+class _Span(NamedTuple):
+    start: int
+    end: int
+    lead: float  # of its score over that of "no answer"
+
+
+def _softmax_over_candidates(logits: Array, batch: Batch) -> Array:
+    rivals = same_piece(batch.segments)[..., None] & (batch.targets != IGNORED)[:, None]
+    return jax.nn.logsumexp(jnp.where(rivals, logits[:, None], -1e9), axis=2) - logits
+
+
+class SpanHead(Head):
+    """A window that does not hold the whole answer points at its class token.
+
+    For the start and for the end, the targets are 1 at the right token and 0 at other candidates.
+    """
+
+    layer = "question_answering"
+    loss = Loss(_softmax_over_candidates, counted=lambda batch: batch.targets == 1)
+    no_prediction = _NO_ANSWER
+
+    def encode(self, examples: Sequence[Example]) -> list[EncodedExample]:
+        cases, room = [], room_for(2, self.spec, self.tokenizer)
+        for first in range(0, len(examples), _CONTEXTS_AT_ONCE):
+            some = examples[first : first + _CONTEXTS_AT_ONCE]
+            questions = self.tokenizer.encode([example.texts[0] for example in some])
+            texts = list({example.texts[1] for example in some})
+            contexts = dict(
+                zip(texts, self.tokenizer.encode_with_offsets(list(map(nfc, texts))), strict=True)
+            )
+            for example, question in zip(some, questions, strict=True):
+                cases.append(self._case(example, question, contexts[example.texts[1]], room))
+        return cases
+
+    def decode(self, case: EncodedExample, outputs: Outputs) -> Prediction:
+        span, threshold = self._best_span(case, outputs), self.spec.no_answer_threshold
+        if span is None or (threshold is not None and span.lead <= threshold):
+            return dict(_NO_ANSWER)
+        answer = case.example.texts[1][span.start : span.end]
+        return {"answer": answer, "start": span.start, "end": span.end}
+
+    def calibrate(
+        self, cases: Sequence[EncodedExample], outputs: Sequence[Outputs]
+    ) -> dict[str, float]:
+        """The no-answer threshold that gives these cases the best F1."""
+        if self.spec.no_answer_threshold is None:
+            return {}
+        gains: dict[float, float] = {}  # in F1, from answering the questions that have this lead
+        for case, output in zip(cases, outputs, strict=True):
+            if span := self._best_span(case, output):
+                truth = case.example.target.texts
+                answer = case.example.texts[1][span.start : span.end]
+                gain = answer_scores(truth, answer)[1] - answer_scores(truth, "")[1]
+                gains[span.lead] = gains.get(span.lead, 0) + gain
+        if not gains:
+            return {"no_answer_threshold": 0.0}
+        leads = sorted(gains, reverse=True)
+        answered = np.cumsum([0, *(gains[lead] for lead in leads)]).argmax()
+        edges = [leads[0] + 1, *leads, leads[-1] - 1]
+        return {"no_answer_threshold": (edges[answered] + edges[answered + 1]) / 2}
 
     def _case(
         self, example: Example, question: np.ndarray, context: Encoded, room: int
@@ -174,7 +152,7 @@ class QuestionAnswering(Task):
         answer = _answer_tokens(example, context)
         offsets = places_in(example.texts[1])[context.offsets]
         pieces, windows, answer_fits = [], [], not answer
-        for window in self.windows(len(context.ids), room - len(kept)):
+        for window in windows_over(len(context.ids), room - len(kept), self.spec.window_overlap):
             tokens, types = self.tokenizer.add_special_tokens(
                 kept, context.ids[window.start : window.stop]
             )
@@ -221,3 +199,31 @@ def _answer_tokens(example: Example, context: Encoded) -> tuple[int, ...]:
     start, stop = example.target.span
     touched = np.flatnonzero((context.offsets[:, 1] > start) & (context.offsets[:, 0] < stop))
     return (int(touched[0]), int(touched[-1])) if len(touched) else ()
+
+
+class AnswerScorer(Scorer):
+    main_score = "f1"
+
+    def score(
+        self, examples: Sequence[Example], predictions: Sequence[Prediction]
+    ) -> dict[str, float]:
+        scores = [
+            answer_scores(example.target.texts, prediction["answer"])
+            for example, prediction in zip(examples, predictions, strict=True)
+        ]
+        exact_match, f1 = np.mean(scores, axis=0).tolist()
+        return {"exact_match": exact_match, "f1": f1}
+
+    def review(self, example: Example, prediction: Prediction) -> Review:
+        answers, said = example.target.texts, prediction["answer"]
+        return Review(" / ".join(dict.fromkeys(answers)), said, 1 - answer_scores(answers, said)[1])
+
+
+QUESTION_ANSWERING = TaskKind(
+    "model for extractive question answering",
+    QuestionReader,
+    SpanHead,
+    AnswerScorer,
+    defaults={"train.sequence_length": 384},
+    least_epochs=2,
+)

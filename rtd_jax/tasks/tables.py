@@ -169,7 +169,7 @@ def _usable(examples: list[Example], spec: TaskSpec, log: ReadLog, labelled: boo
     """A row without a text teaches nothing. A test file may leave its column of labels empty."""
     if not labelled and all(x.target == () or is_missing(x.target) for x in examples):
         return [example._replace(target=None) for example in examples]
-    if not labelled or spec.keeps_all_rows:
+    if not labelled or spec.keeps_all_rows or spec.name in GLUE:
         return examples
     for example in examples:
         if not all(example.texts):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from itertools import pairwise
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -18,50 +18,26 @@ from rtd_jax.data.reading.roles import WORDS, names_of
 from rtd_jax.errors import UserError
 from rtd_jax.tasks import raw_words
 from rtd_jax.tasks.cells import label_key
-from rtd_jax.tasks.examples import Example, distinct_labels, unknown_label
+from rtd_jax.tasks.examples import Example, Labels, Prediction, distinct_labels, unknown_label
+from rtd_jax.tasks.head import EncodedExample, Head, Outputs, room_for, windows_over
 from rtd_jax.tasks.metrics import entities, split_tag, tagging_scores
-from rtd_jax.tasks.review import Review
+from rtd_jax.tasks.reader import Reader
+from rtd_jax.tasks.scorer import Review, Scorer
 from rtd_jax.tasks.tagged_words import read_tag_table, read_tagged
-from rtd_jax.tasks.task import EncodedExample, Outputs, Prediction, Task
+from rtd_jax.tasks.task import TaskKind
 
 logger = logging.getLogger(__name__)
 
 
-class _Reading(NamedTuple):
-    """A text, cut into words in one way."""
-
-    ids: np.ndarray  # of all its tokens
-    words: list[int]  # the first token of each word
-    units: list[int]  # and of each unit
-    spans: list[raw_words.Span]  # each unit's characters
-
-
-class _Places(NamedTuple):
-    """Where the words' and the units' tags stand, in the outputs of all pieces end to end."""
-
-    words: np.ndarray
-    units: np.ndarray
-    spans: list[raw_words.Span]
-
-
-class Tagging(Task):
-    """A word's tag stands at its first token, in the window where it has most context.
-
-    Entities are found among units, which `raw_words` describes. So the later units of a word are
-    tagged too, as lying inside its entity.
-    """
-
-    head = "token_classification"
-    summary = "tagger"
+class TagReader(Reader):
     tuple_fields: ClassVar = [("tokens", "tags")]
 
-    @classmethod
     def read(
-        cls, source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog, *, labelled: bool
+        self, source: str, config: TaskConfig, log: ReadLog, *, labelled: bool
     ) -> tuple[list[Example], TaskSpec]:
-        return read_tagged(source, spec, config, log, labelled=labelled)
+        return read_tagged(source, self.spec, config, log, labelled=labelled)
 
-    def fit(self, examples: Sequence[Example]) -> Self:
+    def fit(self, examples: Sequence[Example]) -> tuple[TaskSpec, Labels]:
         tags = [entry for example in examples for entry in example.target]
         labels = distinct_labels(tag for _, tag in tags)
         strays = [label for label in labels if not split_tag(label)[0]]
@@ -82,51 +58,17 @@ class Tagging(Task):
                 "names, as in B-PER, I-PER and O."
             )
         rules = raw_words.word_rules(word for example in examples for word in example.texts)
-        return replace(self, labels=labels, spec=replace(self.spec, word_rules=rules))
+        return replace(self.spec, word_rules=rules), labels
 
-    def encode(self, examples: Sequence[Example]) -> list[EncodedExample]:
-        self._check_tags(examples)
-        return [self._case(example) for example in examples]
+    def spell(self, example: Example) -> str:
+        pairs = zip(example.texts, example.target, strict=True)
+        return " ".join(f"{word}/{tag}" for word, (_, tag) in pairs)
 
-    def decode(self, case: EncodedExample, outputs: Outputs) -> Prediction:
-        logits, (words, units, spans) = np.concatenate(outputs), case.places
-        tags = [self.labels[index] for index in logits.argmax(-1)]
-        result = {"words": list(case.example.texts), "tags": [tags[at] for at in words]}
-        if not self._marks_entities:
-            return result
-        sure = 1 / np.exp(logits[units] - logits[units].max(-1, keepdims=True)).sum(-1)
-        text = case.example.raw or " ".join(case.example.texts)
-        found = raw_words.find_entities(text, spans, [tags[at] for at in units], sure.tolist())
-        return result | {"entities": found}
-
-    def score(
-        self, cases: Sequence[EncodedExample], predictions: Sequence[Prediction]
-    ) -> dict[str, float]:
-        truth = [[self.spelled(tag) for _, tag in case.example.target] for case in cases]
-        scores = tagging_scores(truth, [each["tags"] for each in predictions])
-        return scores if self._marks_entities else {"accuracy": scores["accuracy"]}
-
-    def review(self, case: EncodedExample, prediction: Prediction) -> Review:
-        """Of entities, which match by their words and may differ in type. Or else of words."""
-        words, truth = case.example.texts, [self.spelled(tag) for _, tag in case.example.target]
-
-        def marked(tags: Sequence[str]) -> dict[tuple[int, int], str]:
-            if not self._marks_entities:
-                return {(n, n): tag for n, tag in enumerate(tags)}
-            return {(first, last): kind or "entity" for kind, first, last in entities(tags)}
-
-        true, said = marked(truth), marked(prediction["tags"])
-        spans = sorted(true.keys() | said.keys())
-        wrong = [span for span in spans if true.get(span) != said.get(span)]
-        expected, predicted = (
-            ", ".join(f"{' '.join(words[a : b + 1])} ({x[a, b]})" for a, b in wrong if (a, b) in x)
-            for x in (true, said)
+    def is_placeholder(self, target: Any) -> bool:
+        """CoNLL-U has `_` for a tag that is not given."""
+        return all(
+            tag in ("-1", "_") and self.labels.class_of(tag) is None for _, tag in target or ()
         )
-        return Review(expected, predicted, len(wrong), [(true.get(x), said.get(x)) for x in spans])
-
-    @property
-    def best_by(self) -> str:
-        return "f1" if self._marks_entities else "accuracy"
 
     def read_inputs(self, source: str, config: TaskConfig, log: ReadLog) -> list[Example]:
         table = read_table(source, config, ReadLog(), names_of(config, WORDS))
@@ -142,33 +84,62 @@ class Tagging(Task):
     def raw_example(self, origin: Origin, text: str, *, is_line: bool = False) -> Example:
         return Example(origin, tuple(text.split()), raw=text)
 
-    def spell(self, example: Example) -> str:
-        pairs = zip(example.texts, example.target, strict=True)
-        return " ".join(f"{word}/{tag}" for word, (_, tag) in pairs)
-
-    def is_placeholder(self, target: Any) -> bool:
-        """CoNLL-U has `_` for a tag that is not given."""
-        return all(tag in ("-1", "_") and self.class_of(tag) is None for _, tag in target or ())
-
     @property
     def text_counts(self) -> range:
         """An input's texts are its words."""
         return range(2**31)
 
-    @cached_property
-    def _marks_entities(self) -> bool:
-        return all(split_tag(label)[0] for label in self.labels)
+
+class _Reading(NamedTuple):
+    """A text, cut into words in one way."""
+
+    ids: np.ndarray  # of all its tokens
+    words: list[int]  # the first token of each word
+    units: list[int]  # and of each unit
+    spans: list[raw_words.Span]  # each unit's characters
+
+
+class _Places(NamedTuple):
+    """Where the words' and the units' tags stand, in the outputs of all pieces end to end."""
+
+    words: np.ndarray
+    units: np.ndarray
+    spans: list[raw_words.Span]
+
+
+class TagHead(Head):
+    """A word's tag stands at its first token, in the window where it has most context.
+
+    Entities are found among units, which `raw_words` describes. So the later units of a word are
+    tagged too, as lying inside its entity.
+    """
+
+    layer = "token_classification"
+
+    def encode(self, examples: Sequence[Example]) -> list[EncodedExample]:
+        self._check_tags(examples)
+        return [self._case(example) for example in examples]
+
+    def decode(self, case: EncodedExample, outputs: Outputs) -> Prediction:
+        logits, (words, units, spans) = np.concatenate(outputs), case.places
+        tags = [self.labels[index] for index in logits.argmax(-1)]
+        result = {"words": list(case.example.texts), "tags": [tags[at] for at in words]}
+        if not _mark_entities(self.labels):
+            return result
+        sure = 1 / np.exp(logits[units] - logits[units].max(-1, keepdims=True)).sum(-1)
+        text = case.example.raw or " ".join(case.example.texts)
+        found = raw_words.find_entities(text, spans, [tags[at] for at in units], sure.tolist())
+        return result | {"entities": found}
 
     def _case(self, example: Example) -> EncodedExample:
         starts = np.cumsum([0, *(len(word) + 1 for word in example.texts)]).tolist()
         given = self._read(zip(starts, example.texts, strict=False))
         targets = None if example.target is None else self._targets(example, given)
         pieces, places = self._pieces(given.ids, targets)
-        if not (example.raw and self._marks_entities):
-            units = given.units if self.spec.word_rules else given.words
-            spans = given.spans
-            if not self.spec.word_rules:  # such a model knows only the first tokens of words
-                spans = [(start, stop - 1) for start, stop in pairwise(starts)]
+        if not (example.raw and _mark_entities(self.labels)):
+            units, spans = given.units, given.spans
+            if not self.spec.word_rules:  # others' models know only the first tokens of words
+                units, spans = given.words, [(start, stop - 1) for start, stop in pairwise(starts)]
             return EncodedExample(
                 example, pieces, _Places(places[given.words], places[units], spans)
             )
@@ -215,11 +186,11 @@ class Tagging(Task):
 
     def _targets(self, example: Example, reading: _Reading) -> np.ndarray:
         def classes(tags: Iterable[str]) -> np.ndarray:
-            found = map(self.class_of, tags)
+            found = map(self.labels.class_of, tags)
             return np.array([IGNORED if index is None else index for index in found], np.int32)
 
         targets, tags = np.full(len(reading.ids), IGNORED, np.int32), [x for _, x in example.target]
-        if self.spec.word_rules and self._marks_entities:
+        if self.spec.word_rules and _mark_entities(self.labels):
             owners = np.searchsorted(reading.words, reading.units, side="right") - 1
             targets[reading.units] = classes(self._inside.get(label_key(x), "") for x in tags)[
                 owners
@@ -239,7 +210,7 @@ class Tagging(Task):
 
     def _pieces(self, ids: np.ndarray, wanted: np.ndarray | None) -> tuple[list[Piece], np.ndarray]:
         """The windows, and where each token stands in their outputs end to end."""
-        windows = self.windows(len(ids), self._room)
+        windows = windows_over(len(ids), self._room, self.spec.window_overlap)
         borders = [(after.start + before.stop) // 2 for before, after in pairwise(windows)]
         pieces, places, done = [], [], 0
         for window, (low, high) in zip(windows, pairwise([0, *borders, len(ids)]), strict=True):
@@ -255,13 +226,13 @@ class Tagging(Task):
 
     @cached_property
     def _room(self) -> int:
-        return self.room(1)
+        return room_for(1, self.spec, self.tokenizer)
 
     def _check_tags(self, examples: Sequence[Example]) -> None:
         """A new place in a known kind of entity is let through: CoNLL-2000's test set has one."""
         unseen: dict[str, Origin] = {}
         for origin, tag in (entry for example in examples for entry in example.target or ()):
-            if self.class_of(tag) is None:
+            if self.labels.class_of(tag) is None:
                 unseen.setdefault(tag, origin)
         kinds = {label_key(kind) for place, kind in map(split_tag, self.labels) if place and kind}
         for tag, origin in unseen.items():
@@ -275,3 +246,42 @@ class Tagging(Task):
                 "It cannot be predicted, and counts as a miss.",
                 *(origin, tag),
             )
+
+
+class TagScorer(Scorer):
+    def score(
+        self, examples: Sequence[Example], predictions: Sequence[Prediction]
+    ) -> dict[str, float]:
+        truth = [[self.labels.spelled(tag) for _, tag in example.target] for example in examples]
+        scores = tagging_scores(truth, [each["tags"] for each in predictions])
+        return scores if _mark_entities(self.labels) else {"accuracy": scores["accuracy"]}
+
+    def review(self, example: Example, prediction: Prediction) -> Review:
+        """Of entities, which match by their words and may differ in type. Or else of words."""
+        words, truth = example.texts, [self.labels.spelled(tag) for _, tag in example.target]
+
+        def marked(tags: Sequence[str]) -> dict[tuple[int, int], str]:
+            if not _mark_entities(self.labels):
+                return {(n, n): tag for n, tag in enumerate(tags)}
+            return {(first, last): kind or "entity" for kind, first, last in entities(tags)}
+
+        true, said = marked(truth), marked(prediction["tags"])
+        spans = sorted(true.keys() | said.keys())
+        wrong = [span for span in spans if true.get(span) != said.get(span)]
+        expected, predicted = (
+            ", ".join(f"{' '.join(words[a : b + 1])} ({x[a, b]})" for a, b in wrong if (a, b) in x)
+            for x in (true, said)
+        )
+        return Review(expected, predicted, len(wrong), [(true.get(x), said.get(x)) for x in spans])
+
+    @property
+    def best_by(self) -> str:
+        return "f1" if _mark_entities(self.labels) else "accuracy"
+
+
+@cache
+def _mark_entities(labels: Labels) -> bool:
+    return all(split_tag(label)[0] for label in labels)
+
+
+TAGGING = TaskKind("tagger", TagReader, TagHead, TagScorer)

@@ -1,44 +1,48 @@
-"""Encodes texts and pairs that get one result each. Its target stands at their first token."""
+"""The head for texts and pairs that get one result each, which stands at their first token."""
 
-from collections.abc import Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
-from jax import Array
 
-from rtd_jax.data.batch import Batch
 from rtd_jax.data.pieces import IGNORED, Piece
-from rtd_jax.nn.attention.mask import piece_positions
 from rtd_jax.tasks.examples import Example
-from rtd_jax.tasks.task import EncodedExample, Task
+from rtd_jax.tasks.head import EncodedExample, Head, room_for
 
 _TEXTS_AT_ONCE = 8192  # the tokenizer's own records are far larger than the ids
 
 
-def whole_pieces(
-    task: Task, examples: Sequence[Example], targets: Sequence[np.number | np.ndarray | None]
-) -> Iterator[EncodedExample]:
-    rooms = {count: task.room(count) for count in (1, 2)}
-    for first in range(0, len(examples), _TEXTS_AT_ONCE):
-        some = slice(first, first + _TEXTS_AT_ONCE)
-        encoded = iter(task.tokenizer.encode([t for each in examples[some] for t in each.texts]))
-        for example, target in zip(examples[some], targets[some], strict=True):
-            texts = [next(encoded) for _ in example.texts]
-            room = rooms[len(texts)]
-            truncated = sum(map(len, texts)) > room
-            tokens, types = task.tokenizer.add_special_tokens(
-                *(_cut(texts, room) if truncated else texts)
-            )
-            expected = None
-            if isinstance(target, np.ndarray):  # the same at every token, which takes no memory
-                expected = np.broadcast_to(target, (len(tokens), len(target)))
-            elif target is not None:
-                expected = np.full(len(tokens), IGNORED, target.dtype)
-                expected[0] = target
-            yield EncodedExample(example, [Piece(tokens, types, expected)], truncated=truncated)
+class WholeTextHead(Head):
+    layer = "sequence_classification"
 
+    @abstractmethod
+    def target(self, example: Example) -> np.number | np.ndarray:
+        """What the loss gets for an example that has a target."""
 
-def opens_piece(batch: Batch) -> Array:
-    return (piece_positions(batch.segments) == 0) & (batch.segments > 0)
+    def encode(self, examples: Sequence[Example]) -> list[EncodedExample]:
+        cases, rooms = [], {count: room_for(count, self.spec, self.tokenizer) for count in (1, 2)}
+        for first in range(0, len(examples), _TEXTS_AT_ONCE):
+            some = examples[first : first + _TEXTS_AT_ONCE]
+            encoded = iter(self.tokenizer.encode([text for each in some for text in each.texts]))
+            for example in some:
+                texts = [next(encoded) for _ in example.texts]
+                room = rooms[len(texts)]
+                truncated = sum(map(len, texts)) > room
+                kept = _cut(texts, room) if truncated else texts
+                tokens, types = self.tokenizer.add_special_tokens(*kept)
+                piece = Piece(tokens, types, self._targets(example, len(tokens)))
+                cases.append(EncodedExample(example, [piece], truncated=truncated))
+        return cases
+
+    def _targets(self, example: Example, tokens: int) -> np.ndarray | None:
+        if example.target is None:
+            return None
+        target = self.target(example)
+        if isinstance(target, np.ndarray):  # the same at every token, which takes no memory
+            return np.broadcast_to(target, (tokens, len(target)))
+        targets = np.full(tokens, IGNORED, target.dtype)
+        targets[0] = target
+        return targets
 
 
 def _cut(texts: list[np.ndarray], room: int) -> list[np.ndarray]:

@@ -15,7 +15,7 @@ from typing import Protocol
 import jax
 
 from rtd_jax.checkpoints.metrics import MetricsLine, MetricsLog
-from rtd_jax.checkpoints.saving import Checkpoints
+from rtd_jax.checkpoints.saving import Checkpoints, read_fitted
 from rtd_jax.config.settings import RunConfig
 from rtd_jax.data.batch import Batch, Params
 from rtd_jax.errors import Interrupted, UserError
@@ -45,6 +45,7 @@ class TrainingJob:
     diagnose: Callable[[Sequence[MetricsLine]], list[str]] = lambda lines: []
     keep_best_by: str | None = None  # a held-out score, or "loss": its best step is kept
     evaluates_first: bool = False  # before any training
+    fitted: Sequence[str] = ()  # held-out figures that the weights need, and are saved with
 
     def figures(self, state: TrainState) -> MetricsLine:
         return self.evaluate(state.params | self.trainer.frozen)
@@ -82,6 +83,7 @@ class Loop:
         self._warned: set[str] = set()
         self._best: MetricsLine | None = None  # the held-out figures of the best step so far
         self._unsaved_best: TrainState | None = None  # it waits on the host for the next save
+        self._latest: MetricsLine = {}  # held-out figures, or those of them that were saved
 
     def run(self, state: TrainState) -> tuple[TrainState, MetricsLine]:
         """Trains to the last step. Gives the state there, and its held-out figures."""
@@ -91,6 +93,8 @@ class Loop:
         with self._catching_signals(), heartbeat.beating(), self._finishing_saves():
             if job.keep_best_by and step:
                 self._best = on_primary(lambda: self._stored_best(step))
+            if job.fitted and step and self.metrics:
+                self._latest = read_fitted(self.metrics.folder, step)
             if job.evaluates_first and not step:
                 self._evaluate(step, state)
             while step < trainer.steps:
@@ -202,7 +206,7 @@ class Loop:
             line = {"step": step, "split": "heldout"} | figures
             self.metrics.write(line)
             self.monitor.show(line)
-        heldout = self._sound({"step": step} | figures)
+        heldout = self._latest = self._sound({"step": step} | figures)
         if self.job.keep_best_by and on_all(not is_primary() or self._beats_best(heldout)):
             self._best, self._unsaved_best = heldout, self.job.trainer.layout.to_host(state)
         return heldout
@@ -233,12 +237,17 @@ class Loop:
             raise _diverged(step, "its weights have blown up")
         if self.metrics:
             self.metrics.publish()  # first, so that no checkpoint is ahead of the record
-        if waiting and best is not None and best != step:
+        if waiting and self._best and best is not None and best != step:
             if on_all(best not in self.checkpoints.steps()):
-                self.checkpoints.save(best, waiting, best=best)
+                self.checkpoints.save(best, waiting, best=best, fitted=self._fitted(self._best))
             self._await_saves()
-        self.checkpoints.save(step, state, lasting=lasting, best=best)
+        self.checkpoints.save(
+            step, state, lasting=lasting, best=best, fitted=self._fitted(self._latest)
+        )
         self._saved_at, self._unsaved_best = time.monotonic(), None
+
+    def _fitted(self, heldout: MetricsLine) -> MetricsLine:
+        return {name: heldout[name] for name in self.job.fitted if name in heldout}
 
     def _await_saves(self) -> None:
         """Of all hosts. They keep meeting, since one long collective would time out."""

@@ -1,10 +1,13 @@
-"""Where a model goes wrong: scores for each label, what it confuses, and its worst errors."""
+"""A task's scorer: from examples and anyone's predictions to scores, and to what went wrong."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
-from rtd_jax.tasks.examples import Example
+from rtd_jax.checkpoints.metadata import TaskSpec
+from rtd_jax.tasks.examples import Example, Labels, Prediction
 
 # What was expected and what was predicted. None is a label or an entity that is not there.
 Pair = tuple[str | None, str | None]
@@ -21,6 +24,34 @@ class Review(NamedTuple):
     pairs: Sequence[Pair] = ()
 
 
+@dataclass(frozen=True)
+class Scorer(ABC):
+    main_score: ClassVar[str] = "accuracy"
+    gives_loss: ClassVar[bool] = False  # among its scores, in place of the head's
+    scores_before_training: ClassVar[bool] = False  # as it can, if no fresh layer is in the way
+
+    spec: TaskSpec
+    labels: Labels
+
+    @abstractmethod
+    def score(
+        self, examples: Sequence[Example], predictions: Sequence[Prediction]
+    ) -> dict[str, float]: ...
+
+    def review(self, example: Example, prediction: Prediction) -> Review | None:
+        return None
+
+    @property
+    def best_by(self) -> str:
+        """The score by which the best epoch is chosen, or "loss"."""
+        return self.main_score
+
+    @property
+    def positive_label(self) -> str | None:
+        """The one label whose F1 is given, if there is such a one."""
+        return None
+
+
 def label_scores(pairs: Sequence[Pair]) -> dict[str, dict[str, Any]]:
     hits = Counter(expected for expected, predicted in pairs if expected == predicted)
     have, given = (Counter(pair[side] for pair in pairs) for side in (0, 1))
@@ -35,7 +66,8 @@ def label_scores(pairs: Sequence[Pair]) -> dict[str, dict[str, Any]]:
     }
 
 
-def analysis(examples: Iterable[Example], reviews: Sequence[Review]) -> dict[str, Any]:
+def analysis(examples: Sequence[Example], reviews: Sequence[Review]) -> dict[str, Any]:
+    """Scores for each label, what is confused with what, and the worst errors."""
     pairs = [pair for review in reviews for pair in review.pairs]
     worst = sorted(zip(reviews, examples, strict=True), key=lambda each: -each[0].badness)[:_WORST]
     return {

@@ -1,0 +1,98 @@
+"""What a fine-tuning run gives once it has trained: its best epoch, scores and predictions."""
+
+import json
+import logging
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from rtd_jax.checkpoints.metadata import TaskSpec
+from rtd_jax.checkpoints.metrics import MetricsLine, read_metrics
+from rtd_jax.inference.forward import Forward
+from rtd_jax.inference.predict import decode_cases, run_cases
+from rtd_jax.runs.task_data import TaskData, predictions_name
+from rtd_jax.runs.task_scores import Scored
+from rtd_jax.storage.folder import Folder
+from rtd_jax.tasks.glue import GLUE, submission
+from rtd_jax.tasks.task import Task
+from rtd_jax.training import hosts
+
+log = logging.getLogger(__name__)
+
+Result = dict[str, Any]
+
+
+def course_of(folder: Folder, scored: Scored, epochs: int, best: int | None) -> Result:
+    """Says how the epochs went. `best` is the one that was kept, unless the last always is."""
+    lines = [line for line in read_metrics(folder) if line["split"] == "heldout"]
+    scorer = scored.task.scorer
+    if best is not None:
+        which = f"epoch {best} of {epochs}" if best else "the one before training"
+        log.info(f"The model is {which}, which had the best validation {scorer.best_by}.")
+    name = scorer.main_score if scorer.best_by == "loss" else scorer.best_by
+    if scored.scores.get(name) == 0:
+        log.warning(f"The validation {name} is 0. Train anew with more epochs or examples.")
+    elif _is_still_improving([line for line in lines if line["step"]], name):
+        log.warning(
+            f"The run ended while still improving fast. Train a new one with more than "
+            f"{epochs} train.epochs, or a higher optimizer.learning_rate."
+        )
+    result: Result = {"epochs": epochs, "best_epoch": epochs if best is None else best}
+    if lines and not lines[0]["step"]:
+        result["before_training"] = {key: lines[0][key] for key in scored.scores}
+    return result
+
+
+def _is_still_improving(epochs: list[MetricsLine], score: str) -> bool:
+    """Over the last third of the run. The last epoch alone gains little, as the rate nears zero."""
+    cut = 2 * len(epochs) // 3
+    if not cut:
+        return False
+    gain = epochs[-1][score] - max(line[score] for line in epochs[:cut])
+    stuck = epochs[-1][score] < 0.5  # an F1 can stay near 0 while the loss falls fast
+    return bool(gain > 0.02 or (stuck and epochs[-1]["loss"] < 0.9 * epochs[cut - 1]["loss"]))
+
+
+def further_results(task: Task, forward: Forward, data: TaskData, folder: Folder) -> Result:
+    """Scores every other file that has targets, and writes the predictions for test files."""
+    _, *others = data.validation.items()
+    files: dict[str, Result] = {}
+    for source, cases in (dict(others) | data.test).items():
+        if all(case.example.target is not None for case in cases):
+            scored = Scored.of(task, forward, cases)
+            predictions, files[source] = scored.predictions, scored.scores | data.remark(source)
+        else:
+            predictions, files[source] = decode_cases(task, cases, run_cases(forward, cases)), {}
+        if source in data.test and task.head.predicts:
+            text = (
+                submission([case.example for case in cases], predictions)
+                if task.spec.name in GLUE
+                else "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in predictions)
+            )
+            name = f"predictions/{predictions_name(task.spec.name, source)}"
+            hosts.on_primary(partial(folder.write, name, text))
+            files[source]["predictions"] = f"{folder}/{name}"
+    return {"files": files}
+
+
+def over_seeds(results: list[Result]) -> Result:
+    if len(results) == 1:
+        return {}
+    files = {
+        source: first | _medians([result["files"][source] for result in results])
+        for source, first in results[0].get("files", {}).items()
+    }
+    return _medians(results) | ({"files": files} if files else {}) | {"seeds": results}
+
+
+def _medians(results: list[Result]) -> Result:
+    """Each score's median, with its sample standard deviation under `spread`."""
+    scores = {
+        name: [result[name] for result in results]
+        for name in results[0]
+        if name not in TaskSpec.FITTED and all(isinstance(r[name], float) for r in results)
+    }
+    spread = {name: float(np.std(values, ddof=1)) for name, values in scores.items()}
+    medians = {name: float(np.median(values)) for name, values in scores.items()}
+    return medians | ({"spread": spread} if spread else {})
