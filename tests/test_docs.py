@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 from hub_models import reference, save
-from runs import TESTS
+from manual import PAGES, ROOT, blocks, commands, section
 
 import rtd_jax
 from rtd_jax.checkpoints.metadata import Metadata, Pooling
@@ -17,21 +17,6 @@ from rtd_jax.config.parsing import flatten
 from rtd_jax.config.settings import FinetuneConfig, PretrainConfig
 from rtd_jax.inference.export import export
 from rtd_jax.inference.loading import load_model
-
-ROOT = TESTS.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks(text, language):
-    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
-
-
-def section(page, heading):
-    """The text below a heading, up to the next heading of the same level or a higher one."""
-    level = heading.index(" ")
-    _, text = page.read_text(encoding="utf-8").split(f"\n{heading}\n")
-    return re.split(rf"\n#{{2,{level}}} ", text)[0]
-
 
 @pytest.mark.parametrize(
     ("heading", "schema"),
@@ -47,11 +32,10 @@ def test_every_setting_is_documented_and_no_other(heading, schema):
 
 def test_every_command_in_the_manual_parses():
     manual = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
-    script = "\n".join(blocks(manual, "(?:ba)?sh")).replace("\\\n", " ")
-    commands = re.findall(r"^rtd (.*?)(?: [>|] .*)?$", script, re.MULTILINE)
-    assert len(commands) > 20
-    for command in commands:
-        parser().parse_args(shlex.split(command, comments=True))
+    found = commands("\n".join(blocks(manual, "(?:ba)?sh")))
+    assert len(found) > 20
+    for arguments in found:
+        parser().parse_args(arguments)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -15,9 +15,10 @@ from rtd_jax.data.pieces import IGNORED, Piece, lay_out
 from rtd_jax.models.catalog import FAMILIES
 from rtd_jax.models.network import Network
 from rtd_jax.models.stored import TrainedNetwork
+from rtd_jax.nn.attention.mask import piece_starts
+from rtd_jax.nn.layers import gather
 from rtd_jax.tasks.batches import TaskBatches
 from rtd_jax.tasks.catalog import TASKS, default_config
-from rtd_jax.tasks.objective import TaskObjective
 from rtd_jax.training.optimizer import direction
 
 SPEC = small_spec(layers=2)
@@ -74,7 +75,13 @@ class GivenLogits:
         self.table = table
 
     def bind(self, _):
-        return lambda tokens, *_: jax.numpy.asarray(self.table)[tokens]
+        return self
+
+    def __call__(self, tokens, *_):
+        return jax.numpy.asarray(self.table)[tokens]
+
+    def of_pieces(self, batch, slots, _):
+        return gather(self(batch.tokens), piece_starts(batch.segments, slots))
 
 
 _ = IGNORED
@@ -99,9 +106,10 @@ FIRST, SECOND = -log_softmax(LOGITS[[0, 2, 3]], axis=0), -log_softmax(LOGITS[[4,
 def test_the_loss_of_packed_pieces_is_the_mean_of_their_own(head, targets, losses):
     table = LOGITS[:, :1] if head == "regression" else LOGITS
     parts = np.arange(4), np.arange(4, 7)
-    pieces = [Piece(part, 0 * part, np.array(targets)[part]) for part in parts]
-    batch = lay_out([pieces], (2, 9))
-    objective = TaskObjective(TASKS[head].head.loss, GivenLogits(table))
+    per_piece, targets = TASKS[head].head.per_piece, np.array(targets)
+    pieces = [Piece(x, 0 * x, targets[x[:1] if per_piece else x]) for x in parts]
+    batch = lay_out([pieces], (2, 9), 3 if per_piece else None)
+    objective = head_for(head).objective(GivenLogits(table), None)
 
     @jax.jit
     def run(batch):

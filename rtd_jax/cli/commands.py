@@ -99,7 +99,9 @@ def score(arguments: Namespace) -> None:
     texts = (
         read_texts(arguments.input, _reading(arguments)) if arguments.input else [arguments.text]
     )
-    for each in score(load_model(arguments.model, arguments.dtype), texts):
+    for each in score(
+        load_model(arguments.model, arguments.dtype), texts, piped=_is_piped(arguments)
+    ):
         if arguments.json:
             _show(arguments, each.to_json())
         else:
@@ -124,14 +126,14 @@ def predict(arguments: Namespace) -> None:
     if arguments.input and arguments.pair is not None:
         raise UserError("--pair goes with TEXT. In a file, put a tab between the two texts.")
     from rtd_jax.inference.loading import load_model
-    from rtd_jax.inference.predict import predict, read_inputs
+    from rtd_jax.inference.predict import predictions, read_inputs
 
     stored = load_model(arguments.model, arguments.dtype)
     inputs: Any = [arguments.text if arguments.pair is None else (arguments.text, arguments.pair)]
     if arguments.input:
         config = update(TaskConfig(pair_field=arguments.pair_field), _data(arguments))
         inputs = read_inputs(stored, arguments.input, config)
-    for prediction in predict(stored, inputs):
+    for prediction in predictions(stored, inputs, piped=_is_piped(arguments)):
         _show(arguments, prediction)
 
 
@@ -178,6 +180,12 @@ def _given(arguments: Namespace, *names: str) -> dict[str, Any]:
 def _require_text_or_file(arguments: Namespace) -> None:
     if (arguments.text is None) == (not arguments.input):
         raise UserError("Give either a TEXT or --input FILE.")
+
+
+def _is_piped(arguments: Namespace) -> bool:
+    from rtd_jax.data.reading.pipes import is_pipe
+
+    return bool(arguments.input) and is_pipe(arguments.input)
 
 
 def _reading(arguments: Namespace) -> ReadConfig:

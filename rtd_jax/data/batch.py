@@ -33,4 +33,6 @@ class Batch(NamedTuple):
     tokens: Array  # [B, T] int32
     segments: Array  # [B, T] int32: 1, 2, ... for the pieces of a row, and 0 for padding
     types: Array  # [B, T] int32: 1 in the second text of a pair, else 0
-    targets: Array = None  # [B, T, ...] what a fine-tuning task expects at each position
+    targets: Array = (
+        None  # [B, T, ...] what a task expects at each position, or [B, K, ...] of pieces
+    )

@@ -16,7 +16,7 @@ class Piece(NamedTuple):
 
     tokens: Array  # [T] int
     types: Array  # [T] int: 1 in the second text of a pair, else 0
-    targets: Array = None  # [T, ...] what a task expects at each position
+    targets: Array = None  # [T, ...] what a task expects at each position, or [1, ...] of all
 
 
 def pack(lengths: Sequence[int], row_length: int) -> list[list[int]]:
@@ -39,20 +39,24 @@ def pack(lengths: Sequence[int], row_length: int) -> list[list[int]]:
     return rows
 
 
-def lay_out(rows: Sequence[Sequence[Piece]], shape: tuple[int, int]) -> Batch:
+def lay_out(
+    rows: Sequence[Sequence[Piece]], shape: tuple[int, int], slots: int | None = None
+) -> Batch:
     """A batch of the given shape, [B, T], that holds these rows and then padding.
 
     Padding has token 0, whatever that stands for: it is told apart by its segment alone.
+    With `slots`, each piece has one target, and these lie side by side: [B, slots, ...].
     """
     tokens, segments, types = np.zeros((3, *shape), np.int32)
     sample = next((piece.targets for row in rows for piece in row), None)
-    targets = None if sample is None else np.full(shape + sample.shape[1:], IGNORED, sample.dtype)
+    places = shape[0], slots or shape[1]
+    targets = None if sample is None else np.full(places + sample.shape[1:], IGNORED, sample.dtype)
     for row, pieces in enumerate(rows):
         start = 0
         for segment, piece in enumerate(pieces, 1):
             place = row, slice(start, start + len(piece.tokens))
             tokens[place], segments[place], types[place] = piece.tokens, segment, piece.types
             if targets is not None:
-                targets[place] = piece.targets
+                targets[(row, slice(segment - 1, segment)) if slots else place] = piece.targets
             start += len(piece.tokens)
     return Batch(tokens, segments, types, targets)

@@ -25,6 +25,7 @@ from rtd_jax.training.parallel import compiler_options, precision_of
 
 _SHORTEST_ROW, _SHORT_ROW = 64, 128
 _WORTH_COMPILING = 2**14  # tokens
+_FEWEST_SLOTS = 8  # spare ones cost less than compiling for each number
 # Tokens that one device takes at once. A CPU is fastest while they fit its cache.
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 8192
 
@@ -35,7 +36,8 @@ BatchWatcher = Callable[[jax.Array, Batch], None]
 class Forward:
     """Gives each piece's per-token outputs, [T, ...], in the order of the pieces.
 
-    With a `pooling`, it gives each piece's vector, [D].
+    With a `pooling`, it gives each piece's vector, [D], and with `per_piece` the outputs at its
+    first token, [1, ...].
 
     Pieces are packed into rows. A call has one shape, made of powers of two, so compilations are
     few, and the devices' memory does not grow with the number of pieces.
@@ -47,8 +49,10 @@ class Forward:
         params: Params,
         dtype: Dtype = "float32",
         pooling: Pooling | None = None,
+        per_piece: bool = False,
     ) -> None:
         self._spec, self._dtype, self._pooling = spec, dtype, pooling
+        self._per_piece = per_piece
         self._mesh = Mesh(np.array(jax.local_devices()), ("rows",))
         self._params = jax.device_put(params, NamedSharding(self._mesh, PartitionSpec()))
 
@@ -69,13 +73,16 @@ class Forward:
         rows = pack(lengths, length)
         height = self._height(len(rows), length)
         compute = _compute(self._spec, self._dtype, length)
-        slots = _power_of_two(max(map(len, rows)))
+        slots = _power_of_two(max(*map(len, rows), _FEWEST_SLOTS))
+        kept = slots if self._per_piece else None
         for first in range(0, len(rows), height):
             some = rows[first : first + height]
-            batch = lay_out([[pieces[index] for index in row] for row in some], (height, length))
+            batch = lay_out(
+                [[pieces[index] for index in row] for row in some], (height, length), kept
+            )
             placed = jax.device_put(batch, NamedSharding(self._mesh, PartitionSpec("rows")))
             outputs = _compiled()(
-                self._spec, compute, self._mesh, self._params, placed._replace(targets=None)
+                self._spec, compute, self._mesh, kept, self._params, placed._replace(targets=None)
             )
             if self._pooling:
                 outputs = _pool(outputs, placed.segments, slots, self._pooling)
@@ -87,8 +94,8 @@ class Forward:
             for row, output in zip(some, outputs, strict=False):
                 start = 0
                 for slot, index in enumerate(row):
-                    own = slot if self._pooling else slice(start, start + lengths[index])
-                    yield index, output[own]
+                    own = [slot] if kept else slice(start, start + lengths[index])
+                    yield index, output[slot if self._pooling else own]
                     start += lengths[index]
 
     def _height(self, rows: int, length: int) -> int:
@@ -123,14 +130,21 @@ def _compute(spec: NetworkSpec, dtype: Dtype, length: int) -> ComputeOptions:
 
 @cache
 def _compiled() -> Callable[..., Any]:
-    return jax.jit(_apply, static_argnums=(0, 1, 2), compiler_options=compiler_options())
+    return jax.jit(_apply, static_argnums=(0, 1, 2, 3), compiler_options=compiler_options())
 
 
 def _apply(
-    spec: NetworkSpec, compute: ComputeOptions, mesh: Mesh, params: Params, batch: Batch
+    spec: NetworkSpec,
+    compute: ComputeOptions,
+    mesh: Mesh,
+    slots: int | None,
+    params: Params,
+    batch: Batch,
 ) -> jax.Array:
     def run(params: Params, batch: Batch) -> jax.Array:
         network = Network(spec, compute).bind({"params": params})
+        if slots:
+            return network.of_pieces(batch, slots)
         return network(batch.tokens, batch.segments, batch.types)
 
     rows = PartitionSpec("rows")

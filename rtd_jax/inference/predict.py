@@ -1,9 +1,10 @@
 """Predictions of a model that has a task head, whether fine-tuned here or elsewhere."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any
 
 from rtd_jax.config.settings import Dtype, TaskConfig
 from rtd_jax.data.reading.log import Origin, ReadLog
@@ -11,11 +12,12 @@ from rtd_jax.data.reading.readers import format_of, read_lines
 from rtd_jax.data.reading.table import is_absent
 from rtd_jax.errors import UserError
 from rtd_jax.inference.forward import BatchWatcher, Forward
+from rtd_jax.inference.groups import groups
 from rtd_jax.models.stored import StoredModel, TrainedNetwork
 from rtd_jax.tasks.catalog import task_of
 from rtd_jax.tasks.examples import Example, Prediction
 from rtd_jax.tasks.glue import GLUE
-from rtd_jax.tasks.head import EncodedExample, Outputs, report_truncation
+from rtd_jax.tasks.head import EncodedExample, Outputs, warn_of_cuts
 from rtd_jax.tasks.reader import Reader
 from rtd_jax.tasks.task import Task
 
@@ -23,29 +25,44 @@ from rtd_jax.tasks.task import Task
 Input = str | Sequence[str] | Example
 
 
-def predict(stored: StoredModel, inputs: Sequence[Input]) -> list[Prediction]:
+def predict(stored: StoredModel, inputs: Iterable[Input]) -> list[Prediction]:
     """One prediction for each input, in order."""
+    return list(predictions(stored, inputs))
+
+
+def predictions(
+    stored: StoredModel, inputs: Iterable[Input], *, piped: bool = False
+) -> Iterator[Prediction]:
+    """The same, made as they are asked for, so there may be any number of inputs."""
     task = _predicting_task(stored)
     if isinstance(inputs, str):
         raise UserError("predict takes a list of inputs. Put the text in a list.")
-    examples = [_example(task.reader, each, number) for number, each in enumerate(inputs, 1)]
-    cases = task.head.encode(examples)
-    report_truncation(cases, task.spec.sequence_length)
-    stored.warn_of_length(max((len(x.tokens) for case in cases for x in case.pieces), default=0))
     forward = forward_for(task, stored.network, stored.dtype)
-    return decode_cases(task, cases, run_cases(forward, cases), submitted=False)
+    examples = (_example(task.reader, each, number) for number, each in enumerate(inputs, 1))
+    first_cut, cut, total, longest = None, 0, 0, 0
+    for some in groups(examples, lambda example: sum(map(len, example.texts)), piped=piped):
+        cases = task.head.encode(some)
+        for case, outputs in zip(cases, run_cases(forward, cases), strict=True):
+            if case.truncated:
+                first_cut, cut = first_cut or case.example, cut + 1
+            longest = max([longest, *(len(piece.tokens) for piece in case.pieces)])
+            yield decode_case(task, case, outputs, submitted=False)
+        total += len(cases)
+    if first_cut:
+        warn_of_cuts(first_cut, cut, total, task.spec.sequence_length)
+    stored.warn_of_length(longest)
 
 
-def read_inputs(stored: StoredModel, source: str, config: TaskConfig) -> list[Example]:
+def read_inputs(stored: StoredModel, source: str, config: TaskConfig) -> Iterator[Example]:
     """The inputs in a file: one on each line, or one in each record."""
     reader, log = _predicting_task(stored).reader, ReadLog()
     if format_of(source, config) == "text":
-        lines = read_lines(source, config, log, composed=False)
-        examples = [reader.raw_example(origin, line, is_line=True) for origin, line in lines]
+        for origin, line in read_lines(source, config, log, composed=False):
+            yield reader.raw_example(origin, line, is_line=True)
     else:
-        examples = reader.read_inputs(source, config, log)
+        for example in reader.read_inputs(source, config, log):
+            yield example._replace(target=None)
     log.report()
-    return [example._replace(target=None) for example in examples]
 
 
 def _predicting_task(stored: StoredModel) -> Task:
@@ -70,7 +87,8 @@ def in_target_units(stored: StoredModel) -> StoredModel:
 
 def forward_for(task: Task, network: TrainedNetwork, dtype: Dtype = "float32") -> Forward:
     """What gives the outputs that the task's head decodes."""
-    return Forward(task.head.on(network.spec), network.params, dtype, task.spec.pooling)
+    spec = task.head.on(network.spec)
+    return Forward(spec, network.params, dtype, task.spec.pooling, task.head.per_piece)
 
 
 def run_cases(
@@ -81,27 +99,44 @@ def run_cases(
 
 
 def decode_cases(
-    task: Task,
-    cases: Sequence[EncodedExample],
-    outputs: Sequence[Outputs],
-    *,
-    submitted: bool = True,
-) -> list[Prediction]:
-    """Each prediction, with its example's id if that has one.
+    task: Task, cases: Sequence[EncodedExample], outputs: Sequence[Outputs]
+) -> Sequence[Prediction]:
+    """A label's probability takes ten times the memory of its logit, so those are not kept."""
+    decoded = _Decoded(task, cases, outputs)
+    return decoded if task.head.per_piece else list(decoded)
+
+
+@dataclass(frozen=True)
+class _Decoded(Sequence[Prediction]):
+    task: Task
+    cases: Sequence[EncodedExample]
+    outputs: Sequence[Outputs]
+
+    def __len__(self) -> int:
+        return len(self.cases)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return _Decoded(self.task, self.cases[index], self.outputs[index])
+        return decode_case(self.task, self.cases[index], self.outputs[index])
+
+    def __iter__(self) -> Iterator[Prediction]:
+        return (self[index] for index in range(len(self)))  # an IndexError is not the end
+
+
+def decode_case(
+    task: Task, case: EncodedExample, outputs: Outputs, *, submitted: bool = True
+) -> Prediction:
+    """The prediction, with the example's id if that has one.
 
     An empty input gets no label, unless it is to be scored, here or by GLUE's server.
     """
-
-    def decode(case: EncodedExample, output: Outputs) -> Prediction:
-        scored = case.example.target is not None or (submitted and task.spec.name in GLUE)
-        if task.head.no_prediction and not scored and not all(map(str.strip, case.example.texts)):
-            return deepcopy(task.head.no_prediction)
-        return task.head.decode(case, output)
-
-    return [
-        ({} if case.example.id is None else {"id": case.example.id}) | decode(case, output)
-        for case, output in zip(cases, outputs, strict=True)
-    ]
+    example = case.example
+    named = {} if example.id is None else {"id": example.id}
+    scored = example.target is not None or (submitted and task.spec.name in GLUE)
+    if task.head.no_prediction and not scored and not all(map(str.strip, example.texts)):
+        return named | deepcopy(task.head.no_prediction)
+    return named | task.head.decode(case, outputs)
 
 
 def _example(reader: Reader, given: Input, number: int) -> Example:

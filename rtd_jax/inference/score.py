@@ -13,6 +13,7 @@ from rtd_jax.data.pieces import Piece
 from rtd_jax.data.reading.decoding import nfc, places_in
 from rtd_jax.errors import UserError
 from rtd_jax.inference.forward import Forward
+from rtd_jax.inference.groups import groups
 from rtd_jax.models.stored import StoredModel
 from rtd_jax.objectives.electric import noise_odds
 
@@ -47,7 +48,7 @@ class Score:
         }
 
 
-def score(stored: StoredModel, texts: Iterable[str]) -> Iterator[Score]:
+def score(stored: StoredModel, texts: Iterable[str], *, piped: bool = False) -> Iterator[Score]:
     """Scores each text. The texts are read as they are needed, so there may be any number.
 
     The model reads them in NFC, as in training. Offsets point into the texts as given.
@@ -59,7 +60,7 @@ def score(stored: StoredModel, texts: Iterable[str]) -> Iterator[Score]:
             "an RTD discriminator, or train one from this model with: rtd pretrain --init"
         )
     forward = Forward(spec, stored.network.params, stored.dtype)
-    for some in chunks(map(checked_text, texts), TEXTS_AT_ONCE):
+    for some in groups(map(checked_text, texts), piped=piped):
         encoded = tokenizer.encode_with_offsets(list(map(nfc, some)))
         parts: list[list[np.ndarray]] = [[] for _ in some]
         for index, logits in window_outputs(stored, forward, [text.ids for text in encoded]):

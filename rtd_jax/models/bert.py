@@ -13,11 +13,11 @@ from rtd_jax.config.settings import ModelConfig
 from rtd_jax.data.batch import Batch, Params
 from rtd_jax.errors import UserError
 from rtd_jax.hub.tensors import Links, TensorLink, dense_links, norm_links
-from rtd_jax.models.heads import DetectionHead, spare_detection_links
+from rtd_jax.models.heads import DetectionHead, spare_detection_links, task_logits
 from rtd_jax.models.spec import Head, NetworkSpec
 from rtd_jax.nn.attention.layer import Attention
 from rtd_jax.nn.attention.mask import AttentionMask, Direction, attention_mask, piece_positions
-from rtd_jax.nn.layers import ComputeOptions, Dense, gelu
+from rtd_jax.nn.layers import ComputeOptions, gelu
 from rtd_jax.nn.randomness import Dropout
 from rtd_jax.nn.stack import Block, run_blocks
 
@@ -314,10 +314,10 @@ class BertTaskHead(nn.Module):
     spec: Electra
 
     @nn.compact
-    def __call__(self, x: Array, segments: Array, dropout: Dropout) -> Array:
+    def __call__(
+        self, x: Array, segments: Array, dropout: Dropout, positions: Array | None = None
+    ) -> Array:
         spec = self.spec
         if spec.head == "sequence_classification":
             x = spec.pool(x, dropout.at(0))
-        if spec.head != "question_answering":
-            x = dropout.at(1)(x, spec.dropout)
-        return Dense(spec.outputs, name="output")(x.astype(jnp.float32))
+        return task_logits(spec, x, dropout, positions)

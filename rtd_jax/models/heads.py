@@ -8,7 +8,7 @@ from jax import Array
 
 from rtd_jax.hub.tensors import Links, dense_links
 from rtd_jax.models.spec import NetworkSpec
-from rtd_jax.nn.layers import Dense, gelu, initializer
+from rtd_jax.nn.layers import Dense, gather, gelu, initializer
 from rtd_jax.nn.randomness import Dropout
 
 LM_HEADS = ("mlm", "linear_mlm", "cloze")
@@ -61,6 +61,15 @@ class DetectionHead(nn.Module):
     def __call__(self, x: Array, segments: Array | None, dropout: Dropout) -> Array:
         x = gelu(Dense(x.shape[-1], name="dense")(x))
         return Dense(1, name="output")(x.astype(jnp.float32))[..., 0]
+
+
+def task_logits(spec: NetworkSpec, x: Array, dropout: Dropout, positions: Array | None) -> Array:
+    """The end of every task head: [B, T, D] -> [B, T, C], or [B, K, C] at some `positions`."""
+    if spec.head != "question_answering":
+        x = dropout.at(1)(x, spec.dropout)
+    if positions is not None:
+        x = gather(x, positions)
+    return Dense(spec.outputs, name="output")(x.astype(jnp.float32))
 
 
 def spare_detection_links(width: int) -> Links:

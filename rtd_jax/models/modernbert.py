@@ -16,7 +16,7 @@ from rtd_jax.data.batch import Params, Vocabulary
 from rtd_jax.errors import UserError
 from rtd_jax.hub.config import HubConfig, number, require
 from rtd_jax.hub.tensors import Links, dense_links, norm_links
-from rtd_jax.models.heads import DetectionHead, spare_detection_links
+from rtd_jax.models.heads import DetectionHead, spare_detection_links, task_logits
 from rtd_jax.models.spec import Head, NetworkSpec
 from rtd_jax.nn.attention.choice import AttentionNeeds
 from rtd_jax.nn.attention.layer import Attention
@@ -27,7 +27,7 @@ from rtd_jax.nn.attention.mask import (
     piece_positions,
     same_piece,
 )
-from rtd_jax.nn.layers import ComputeOptions, Dense, gelu
+from rtd_jax.nn.layers import ComputeOptions, gelu
 from rtd_jax.nn.randomness import Dropout
 from rtd_jax.nn.stack import Block, run_blocks
 
@@ -296,15 +296,15 @@ class ModernTaskHead(nn.Module):
     spec: ModernBert
 
     @nn.compact
-    def __call__(self, x: Array, segments: Array, dropout: Dropout) -> Array:
+    def __call__(
+        self, x: Array, segments: Array, dropout: Dropout, positions: Array | None = None
+    ) -> Array:
         spec = self.spec
         if spec.head == "sequence_classification" and spec.pooling == "mean":
             members = same_piece(segments)
             x = (members / members.sum(-1, keepdims=True) @ x).astype(x.dtype)
         x = spec.norm(x.dtype, "norm")(gelu(spec.dense(spec.width, "dense")(x)))
-        if spec.head != "question_answering":
-            x = dropout.at(1)(x, spec.dropout)
-        return Dense(spec.outputs, name="output")(x.astype(jnp.float32))
+        return task_logits(spec, x, dropout, positions)
 
 
 def _with_repeat_heads(key: Array, kernel: Array, spec: ModernBert) -> Array:

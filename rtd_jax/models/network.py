@@ -10,7 +10,8 @@ from jax import Array
 from rtd_jax.data.batch import Batch
 from rtd_jax.models.heads import LM_HEADS, LMHead, LMHeadInputs
 from rtd_jax.models.spec import NetworkSpec
-from rtd_jax.nn.layers import ComputeOptions, initializer
+from rtd_jax.nn.attention.mask import piece_starts
+from rtd_jax.nn.layers import ComputeOptions, gather, initializer
 from rtd_jax.nn.randomness import Dropout
 
 
@@ -77,6 +78,15 @@ class Network(nn.Module):
         if self.spec.head in LM_HEADS:
             return self.guess(hidden).logits()[..., : self.spec.vocab_size]
         return self.head(hidden, segments, Dropout.from_key(dropout_key, len(tokens)).at(1))
+
+    def of_pieces(self, batch: Batch, slots: int, dropout_key: Array | None = None) -> Array:
+        """Only the results for whole pieces, [B, slots, C], in rows that hold so many at most."""
+        hidden = self.encode(batch.tokens, batch.segments, batch.types, dropout_key)
+        starts = piece_starts(batch.segments, slots)
+        if self.spec.head == "none":
+            return gather(hidden, starts)
+        dropout = Dropout.from_key(dropout_key, len(hidden)).at(1)
+        return self.head(hidden, batch.segments, dropout, starts)
 
     def encode(
         self,

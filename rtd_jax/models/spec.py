@@ -166,7 +166,10 @@ class NetworkSpec(ABC):
 
     @abstractmethod
     def head_module(self) -> nn.Module:
-        """Maps hidden states, segments and a `Dropout` to the logits of an RTD or a task head."""
+        """Maps hidden states, segments and a `Dropout` to the logits of an RTD or a task head.
+
+        A task head also takes the positions, [B, K], at which alone its logits are wanted.
+        """
 
     @abstractmethod
     def reusable_head(self, params: Params, new: Head) -> Params:

@@ -24,7 +24,7 @@ from rtd_jax.training.objective import Sums
 class Scored(NamedTuple):
     task: Task  # with what was fitted, if it was calibrated
     examples: list[Example]
-    predictions: list[Prediction]
+    predictions: Sequence[Prediction]
     scores: dict[str, float]
     fitted: dict[str, float]
 

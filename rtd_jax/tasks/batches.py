@@ -20,7 +20,7 @@ class TaskBatches:
     stratum, packed into rows once, holds any batch of the run.
 
     `lengths`, [examples, pieces], has 0 where an example has fewer pieces. `draw` gives an
-    example's pieces for a seed, an epoch and its index.
+    example's pieces for a seed, an epoch and its index. With `per_piece`, each has one target.
     """
 
     def __init__(
@@ -29,6 +29,7 @@ class TaskBatches:
         draw: Callable[[int, int, int], Sequence[Piece]],
         batch_size: int,
         max_length: int,
+        per_piece: bool = False,
     ) -> None:
         self._lengths, self._draw = lengths, draw
         self.steps_per_epoch = -(-len(lengths) // batch_size)
@@ -42,10 +43,15 @@ class TaskBatches:
         self._places_of_rows = [[places[n] for n in row] for row in pack(slots, self.row_length)]
         self.rows = len(self._places_of_rows)
         self.most_pieces = max(map(len, self._places_of_rows))
+        self._slots = self.most_pieces if per_piece else None
 
     @classmethod
     def of_pieces(
-        cls, versions: Sequence[Sequence[Piece]], batch_size: int, max_length: int
+        cls,
+        versions: Sequence[Sequence[Piece]],
+        batch_size: int,
+        max_length: int,
+        per_piece: bool = False,
     ) -> "TaskBatches":
         """`versions` holds lists of the same pieces, equally long in each, which take turns."""
         lengths = np.array([[len(piece.tokens)] for piece in versions[0]], np.int64)
@@ -53,7 +59,7 @@ class TaskBatches:
         def draw(seed: int, epoch: int, index: int) -> list[Piece]:
             return [versions[(epoch + index) % len(versions)][index]]
 
-        return cls(lengths, draw, batch_size, max_length)
+        return cls(lengths, draw, batch_size, max_length, per_piece)
 
     def batch(self, seed: int, step: int, rows: int) -> Batch:
         """Rows beyond `self.rows` are empty, so the others do not depend on the device count."""
@@ -65,7 +71,7 @@ class TaskBatches:
             [hand[stratum][n] for stratum, n in row if n < len(hand[stratum])]
             for row in self._places_of_rows
         ]
-        return lay_out(pieces, (rows, self.row_length))
+        return lay_out(pieces, (rows, self.row_length), self._slots)
 
     def _deal_epoch(self, seed: int, epoch: int) -> np.ndarray:
         """[strata, steps]: an example's index, or -1 where the last stratum has run out."""

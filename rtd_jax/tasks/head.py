@@ -23,7 +23,7 @@ from rtd_jax.tasks.objective import CLASS_LOSS, Loss, TaskObjective
 
 logger = logging.getLogger(__name__)
 
-Outputs = Sequence[np.ndarray]  # [T, C] for each piece of one case
+Outputs = Sequence[np.ndarray]  # [T, C] for each piece of one case, or [1, C] if `per_piece`
 
 
 class EncodedExample(NamedTuple):
@@ -40,6 +40,7 @@ class Head(ABC):
     layer: ClassVar[HeadLayer]  # which the model's family builds, with a logit for each label
     problem_type: ClassVar[str | None] = None  # as transformers knows it
     loss: ClassVar[Loss] = CLASS_LOSS
+    per_piece: ClassVar[bool] = False  # outputs and targets are kept for first tokens alone
     keeps_output_layer: ClassVar[bool] = True  # of a model that has one for the same labels
     no_prediction: ClassVar[Prediction | None] = None  # what an empty text gets, in place of one
     predicts: ClassVar[bool] = True  # or else it decodes only for the scorer
@@ -100,10 +101,10 @@ class Head(ABC):
     ) -> TaskBatches:
         """`versions` holds the training examples, and then the same with pairs swapped."""
         pieces = [[piece for case in cases for piece in case.pieces] for cases in versions]
-        return TaskBatches.of_pieces(pieces, batch_size, max_length)
+        return TaskBatches.of_pieces(pieces, batch_size, max_length, self.per_piece)
 
     def objective(self, model: Network, batches: TaskBatches) -> TaskObjective:
-        return TaskObjective(self.loss, model)
+        return TaskObjective(self.loss, model, per_piece=self.per_piece)
 
     def blind_loss(self, cases: Sequence[EncodedExample]) -> float:
         """Roughly the loss of a model that has learned nothing. Far more shows divergence."""
@@ -127,10 +128,14 @@ def report_truncation(cases: Sequence[EncodedExample], sequence_length: int) -> 
     """Warns of the examples that lost text, and returns their number."""
     cut = [case.example for case in cases if case.truncated]
     if cut:
-        first = str(cut[0].origin) + (f" (id {cut[0].id[:80]!r})" if cut[0].id else "")
-        logger.warning(
-            "%d of %d examples were cut to fit pieces of %d tokens (train.sequence_length), "
-            "first at %s.",
-            *(len(cut), len(cases), sequence_length, first),
-        )
+        warn_of_cuts(cut[0], len(cut), len(cases), sequence_length)
     return len(cut)
+
+
+def warn_of_cuts(first: Example, cut: int, total: int, sequence_length: int) -> None:
+    place = str(first.origin) + (f" (id {first.id[:80]!r})" if first.id else "")
+    logger.warning(
+        "%d of %d examples were cut to fit pieces of %d tokens (train.sequence_length), "
+        "first at %s.",
+        *(cut, total, sequence_length, place),
+    )

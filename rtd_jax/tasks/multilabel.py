@@ -17,7 +17,7 @@ from rtd_jax.objectives.losses import binary_cross_entropy
 from rtd_jax.tasks.cells import flag
 from rtd_jax.tasks.examples import Example, Labels, Prediction, distinct_labels
 from rtd_jax.tasks.head import EncodedExample, Outputs
-from rtd_jax.tasks.objective import Loss, opens_piece
+from rtd_jax.tasks.objective import Loss, holds_piece
 from rtd_jax.tasks.reader import Reader
 from rtd_jax.tasks.scorer import Review, Scorer, label_scores
 from rtd_jax.tasks.tables import read_label_sets
@@ -59,7 +59,7 @@ def _summed_over_labels(logits: Array, batch: Batch) -> Array:
 
 class LabelSetHead(WholeTextHead):
     problem_type = "multi_label_classification"
-    loss = Loss(_summed_over_labels, opens_piece)
+    loss = Loss(_summed_over_labels, holds_piece)
     no_prediction: ClassVar = {"labels": [], "probabilities": {}}
 
     def target(self, example: Example) -> np.ndarray:

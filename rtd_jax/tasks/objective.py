@@ -1,7 +1,7 @@
 """A head's loss, and how it is joined to a network, as the training step wants it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -25,10 +25,15 @@ def opens_piece(batch: Batch) -> Array:
     return (piece_positions(batch.segments) == 0) & (batch.segments > 0)
 
 
+def holds_piece(batch: Batch) -> Array:
+    """Which slots are in use, where each piece has one target."""
+    return jnp.arange(batch.targets.shape[1]) < batch.segments.max(1, keepdims=True)
+
+
 class Loss(NamedTuple):
     """The mean of `each` over the places that are `counted`."""
 
-    each: Callable[[Array, Batch], Array]  # from the network's outputs, [B, T, C]
+    each: Callable[[Array, Batch], Array]  # from the network's outputs, [B, T or K, C]
     counted: Callable[[Batch], Array] = has_target
     whole_batch: bool = False  # whether `each` compares the rows of the global batch
 
@@ -48,6 +53,7 @@ def loss_sums(loss: Loss, outputs: Array, batch: Batch) -> Sums:
 class TaskObjective:
     criterion: Loss
     model: Network
+    per_piece: bool = field(default=False, kw_only=True)  # as in `Head`
 
     @property
     def whole_batch(self) -> bool:
@@ -60,7 +66,10 @@ class TaskObjective:
 
     def outputs(self, params: Params, batch: Batch, keys: Array, step: Array | None) -> Array:
         model = self.model.bind({"params": params})
-        return model(batch.tokens, batch.segments, batch.types, None if step is None else keys)
+        key = None if step is None else keys
+        if self.per_piece:
+            return model.of_pieces(batch, batch.targets.shape[1], key)
+        return model(batch.tokens, batch.segments, batch.types, key)
 
     def loss(self, outputs: Array, batch: Batch, counts: Sums) -> LossOutput:
         sums = loss_sums(self.criterion, outputs, batch)

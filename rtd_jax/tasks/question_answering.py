@@ -1,6 +1,6 @@
 """Extractive question answering: the answer is a span of the context, or there is none."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
@@ -54,18 +54,18 @@ class QuestionReader(Reader):
     def spell(self, example: Example) -> str:
         return super().spell(example._replace(target=list(example.target.texts)))
 
-    def read_inputs(self, source: str, config: TaskConfig, log: ReadLog) -> list[Example]:
+    def read_inputs(self, source: str, config: TaskConfig, log: ReadLog) -> Iterator[Example]:
         if format_of(source, config) not in ("csv", "tsv"):
-            return list(read_questions(source, config, log, labelled=False))
+            return read_questions(source, config, log, labelled=False)
         table = read_table(source, config, log, names_of(config, TEXT))
         columns = Columns(table, config)
         question = columns.require(TEXT._replace(names=[["question"]]))
         context = columns.require(PAIR._replace(names=[["context"]]))
         name = next(filter(None, map(table.find, ID_NAMES)), "")
-        return [
+        return (
             Example(origin, (row[question], row[context]), id=row.get(name, "").strip() or None)
             for origin, row in table.raw_records()
-        ]
+        )
 
     def raw_example(self, origin: Origin, text: str, *, is_line: bool = False) -> Example:
         return Example(origin, tuple(text.split("\t")) if is_line else (text,))

@@ -1,7 +1,7 @@
 """A task's reader: from files and strings to examples. It knows no tokenizer and no network."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -58,7 +58,7 @@ class Reader(ABC):
 
     # For predicting.
 
-    def read_inputs(self, source: str, config: TaskConfig, log: ReadLog) -> list[Example]:
+    def read_inputs(self, source: str, config: TaskConfig, log: ReadLog) -> Iterator[Example]:
         """The inputs to predict in a file of records."""
         return read_inputs(source, self.spec, config, log)
 

@@ -17,7 +17,7 @@ from rtd_jax.tasks.cells import parse_numbers
 from rtd_jax.tasks.examples import Example, Labels, Prediction
 from rtd_jax.tasks.head import EncodedExample, Outputs
 from rtd_jax.tasks.metrics import regression_scores
-from rtd_jax.tasks.objective import Loss, opens_piece
+from rtd_jax.tasks.objective import Loss, holds_piece
 from rtd_jax.tasks.reader import Reader
 from rtd_jax.tasks.scorer import Review, Scorer
 from rtd_jax.tasks.tables import read_rows
@@ -59,7 +59,7 @@ class ValueHead(WholeTextHead):
     """The network learns standard scores, so that the targets' unit does not matter."""
 
     problem_type = "regression"
-    loss = Loss(_squared_error, opens_piece)  # `IGNORED` could be a true target here
+    loss = Loss(_squared_error, holds_piece)  # `IGNORED` could be a true target here
     no_prediction: ClassVar = {"value": None}
     keeps_output_layer = False  # which is in the units of its old targets
 

@@ -1,8 +1,9 @@
 """Reads texts or pairs, with a label, several labels or a number for each, from a table."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -37,11 +38,23 @@ def read_rows(
     return _usable(examples, spec, log, labelled), spec
 
 
-def read_inputs(source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog) -> list[Example]:
-    """The texts alone, to predict for."""
-    columns = _open(source, spec, config, log, TEXT, labelled=False)
+def read_inputs(source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog) -> Iterator[Example]:
+    """The texts alone, to predict for. The first records give the columns their roles."""
+    start, records = _table(source, spec, config, log, TEXT).glimpse()
+    columns = _columns(start, config, labelled=False)
     texts = _text_columns(columns, spec, config)
-    return _examples(columns.table, texts, _cell_of(None), labelled=False)
+    seen = {*texts, *filter(columns.values, start.columns)}
+    for record in records:
+        alone = Table(record.origin, tuple(record.fields), partial(iter, [record]))
+        if late := [x for x in alone.columns if x not in seen and not is_missing(record.fields[x])]:
+            seen.update(late)
+            wider = replace(alone, columns=(*texts, *late))
+            if _text_columns(_columns(wider, config, labelled=False), spec, config) != texts:
+                raise UserError(
+                    f"{record.origin} has a text in {late[0]!r}, which the first records lack. "
+                    f"Give every record that field, or use {option('ignore_fields', late[0])}."
+                )
+        yield from _examples(alone, texts, _cell_of(None), labelled=False)
 
 
 def read_label_sets(
@@ -78,6 +91,11 @@ def read_label_sets(
 def _open(
     source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog, label: Role, *, labelled: bool
 ) -> Columns:
+    table = _table(source, spec, config, log, label).in_memory()
+    return _columns(table, config, labelled=labelled)
+
+
+def _table(source: str, spec: TaskSpec, config: TaskConfig, log: ReadLog, label: Role) -> Table:
     header = None
     if spec.name in GLUE and format_of(source, config) == "tsv":
         top = [line for _, line in islice(read_lines(source, config, ReadLog()), 20)]
@@ -87,7 +105,10 @@ def _open(
         if config.quotes == "auto" and "\t" in "".join(top) and not top[0].startswith('"'):
             config = replace(config, quotes="text")
     names = names_of(config, TEXT.first(_known_texts(spec)), PAIR, label)
-    table = read_table(source, config, log, names, header).in_memory()
+    return read_table(source, config, log, names, header)
+
+
+def _columns(table: Table, config: TaskConfig, *, labelled: bool) -> Columns:
     if not labelled and config.label_field and not table.find(config.label_field):
         config = replace(config, label_field=None)
     return Columns(table, config)

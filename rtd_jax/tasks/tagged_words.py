@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, islice, pairwise
 from typing import Any
@@ -35,7 +35,8 @@ def read_tagged(
         rows = (re.split(r'"?[,;|\t]"?', x.strip('"')) for x in top if not x.startswith("# "))
         if not any(_is_header(row, config) for row in rows):
             return _read_conll(source, spec, config, log, labelled)
-    return read_tag_table(source, config, log, labelled=labelled), spec
+    table = read_table(source, config, log, names_of(config, WORDS, TAGS)).in_memory()
+    return list(_table_examples(table, table, config, labelled)), spec
 
 
 def _is_header(cells: list[str], config: TaskConfig) -> bool:
@@ -63,11 +64,16 @@ def _example(
     return Example(origin, texts, tuple(spelt))
 
 
-def read_tag_table(
-    source: str, config: TaskConfig, log: ReadLog, *, labelled: bool
-) -> list[Example]:
-    """A record holds a sentence, or a single word."""
-    table = read_table(source, config, log, names_of(config, WORDS, TAGS)).in_memory()
+def read_words(source: str, config: TaskConfig, log: ReadLog) -> Iterator[Example]:
+    """The sentences of a table, to predict for."""
+    start, records = read_table(source, config, log, names_of(config, WORDS, TAGS)).glimpse()
+    return _table_examples(start, map(Record.tidy, records), config, labelled=False)
+
+
+def _table_examples(
+    table: Table, records: Iterable[Record], config: TaskConfig, labelled: bool
+) -> Iterator[Example]:
+    """A record holds a sentence, or a single word. `table`, which tells, may be only the first."""
     if not labelled and config.label_field and not table.find(config.label_field):
         config = replace(config, label_field=None)
     columns = Columns(table, config)
@@ -79,24 +85,25 @@ def read_tag_table(
 
     cells = (fields[tags or words] for _, fields in table)
     if any(isinstance(cell, list) or len(items(cell)) > 1 for cell in cells):
-        return [
+        return (
             _example(
                 origin,
                 [(origin, word) for word in items(fields[words])],
                 items(fields[tags]) if tags else None,
                 labelled,
             )
-            for origin, fields in table
-        ]
-    return [
+            for origin, fields in records
+        )
+    whole = replace(table, raw_records=lambda: iter(records)).in_memory()
+    return (
         _example(
-            records[0].origin,
-            [(origin, fields[words]) for origin, fields in records],
-            [fields[tags] for _, fields in records] if tags else None,
+            sentence[0].origin,
+            [(origin, fields[words]) for origin, fields in sentence],
+            [fields[tags] for _, fields in sentence] if tags else None,
             labelled,
         )
-        for records in _table_sentences(table, columns.take_all(_SENTENCE_ID))
-    ]
+        for sentence in _table_sentences(whole, columns.take_all(_SENTENCE_ID))
+    )
 
 
 def _table_sentences(table: Table, ids: list[str]) -> list[list[Record]]:

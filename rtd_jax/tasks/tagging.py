@@ -1,7 +1,7 @@
 """The task of giving each word a tag: named entities, chunks or parts of speech."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from itertools import pairwise
@@ -23,7 +23,7 @@ from rtd_jax.tasks.head import EncodedExample, Head, Outputs, room_for, windows_
 from rtd_jax.tasks.metrics import entities, split_tag, tagging_scores
 from rtd_jax.tasks.reader import Reader
 from rtd_jax.tasks.scorer import Review, Scorer
-from rtd_jax.tasks.tagged_words import read_tag_table, read_tagged
+from rtd_jax.tasks.tagged_words import read_tagged, read_words
 from rtd_jax.tasks.task import TaskKind
 
 logger = logging.getLogger(__name__)
@@ -70,16 +70,16 @@ class TagReader(Reader):
             tag in ("-1", "_") and self.labels.class_of(tag) is None for _, tag in target or ()
         )
 
-    def read_inputs(self, source: str, config: TaskConfig, log: ReadLog) -> list[Example]:
+    def read_inputs(self, source: str, config: TaskConfig, log: ReadLog) -> Iterator[Example]:
         table = read_table(source, config, ReadLog(), names_of(config, WORDS))
         if any(map(table.find, WORDS.names[0])):
-            return read_tag_table(source, config, log, labelled=False)
+            return read_words(source, config, log)
         rows = super().read_inputs(source, config, log)
         given = read_texts(source, config, ReadLog())  # which offsets point into
-        return [
+        return (
             self.raw_example(row.origin, text)._replace(id=row.id)
             for row, text in zip(rows, given, strict=True)
-        ]
+        )
 
     def raw_example(self, origin: Origin, text: str, *, is_line: bool = False) -> Example:
         return Example(origin, tuple(text.split()), raw=text)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rtd_jax.data.pieces import IGNORED, Piece
+from rtd_jax.data.pieces import Piece
 from rtd_jax.tasks.examples import Example
 from rtd_jax.tasks.head import EncodedExample, Head, room_for
 
@@ -14,6 +14,7 @@ _TEXTS_AT_ONCE = 8192  # the tokenizer's own records are far larger than the ids
 
 class WholeTextHead(Head):
     layer = "sequence_classification"
+    per_piece = True
 
     @abstractmethod
     def target(self, example: Example) -> np.number | np.ndarray:
@@ -30,19 +31,12 @@ class WholeTextHead(Head):
                 truncated = sum(map(len, texts)) > room
                 kept = _cut(texts, room) if truncated else texts
                 tokens, types = self.tokenizer.add_special_tokens(*kept)
-                piece = Piece(tokens, types, self._targets(example, len(tokens)))
+                piece = Piece(tokens, types, self._targets(example))
                 cases.append(EncodedExample(example, [piece], truncated=truncated))
         return cases
 
-    def _targets(self, example: Example, tokens: int) -> np.ndarray | None:
-        if example.target is None:
-            return None
-        target = self.target(example)
-        if isinstance(target, np.ndarray):  # the same at every token, which takes no memory
-            return np.broadcast_to(target, (tokens, len(target)))
-        targets = np.full(tokens, IGNORED, target.dtype)
-        targets[0] = target
-        return targets
+    def _targets(self, example: Example) -> np.ndarray | None:
+        return None if example.target is None else np.array([self.target(example)])
 
 
 def _cut(texts: list[np.ndarray], room: int) -> list[np.ndarray]:

@@ -1,13 +1,9 @@
 """Finds and opens the files of a source: a path, a folder, a glob, a pipe or a URL."""
 
-import atexit
 import functools
 import glob
 import os
 import re
-import shutil
-import sys
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +13,7 @@ from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
 from rtd_jax.data.reading.log import Origin, ReadLog
+from rtd_jax.data.reading.pipes import HEAD, Pipe, is_pipe, open_pipe
 from rtd_jax.errors import UserError, suggest
 from rtd_jax.storage.folder import is_remote, open_store, require_bucket
 
@@ -35,9 +32,12 @@ class File:
     location: str  # a local path or a URL
     named: bool = True  # False if it was only found, in a folder or by a glob
     glimpsed: bool = False  # only its start is read, which a store can then send in one request
+    pipe: Pipe | None = None  # which fills `location`
 
     def open(self) -> BinaryIO:
         """The bytes as stored, in a stream that can seek."""
+        if self.pipe:
+            self.pipe.finish()
         try:
             if is_remote(self.location):
                 store, path = open_store(self.location)
@@ -55,6 +55,9 @@ class File:
 
     def blocks(self) -> Iterator[bytes]:
         """The bytes, unpacked."""
+        if self.pipe and not self.compression:
+            yield from self.pipe.blocks()
+            return
         with self.open() as stream:
             try:
                 unpacked = compr[self.compression](stream, mode="rb")
@@ -67,16 +70,17 @@ class File:
 
     def head(self) -> bytes:
         """Enough of the unpacked file's start to tell what it is."""
-        return next(replace(self, glimpsed=True).blocks(), b"")[:4096]
+        return next(replace(self, glimpsed=True).blocks(), b"")[:HEAD]
 
 
 def find_files(source: str, log: ReadLog) -> list[File]:
     """A source's files, in an order that depends on their names alone."""
     if source in HELD:
         return [File(source, HELD[source])]
-    if source == "-":
-        return [File("standard input", _spool(sys.stdin.buffer))]
     try:
+        if is_pipe(source):
+            pipe = open_pipe(source)
+            return [File("standard input" if source == "-" else source, pipe.copy, pipe=pipe)]
         files = list(_remote_files(source, log) if is_remote(source) else _local_files(source, log))
     except OSError as error:
         raise _unreadable(error.filename or source, error) from None
@@ -91,8 +95,6 @@ def _local_files(source: str, log: ReadLog) -> Iterator[File]:
         yield from _walk(path, log)
     elif path.is_file():
         yield File(source, str(path))
-    elif source and path.exists():
-        yield File(source, _spool(path))
     elif _WILDCARD.search(source):
         # A folder that exists is meant as it is spelt, even if it is called `Thesis [2026]`.
         root = next(folder for folder in path.parents if folder.is_dir())
@@ -153,26 +155,6 @@ def _remote_files(url: str, log: ReadLog) -> Iterator[File]:
             log.skip("hidden file or folder", Origin(address, 0))
         else:
             yield File(address, address, named=False)
-
-
-@functools.cache
-def _spool(pipe: BinaryIO | Path) -> str:
-    """Copies what can be read only once to a file that lasts as long as the process."""
-    handle, name = tempfile.mkstemp(prefix="rtd-input-")
-    atexit.register(Path(name).unlink, missing_ok=True)
-    try:
-        with os.fdopen(handle, "wb") as copy:
-            if isinstance(pipe, Path):
-                with pipe.open("rb") as opened:
-                    shutil.copyfileobj(opened, copy)
-            else:
-                shutil.copyfileobj(pipe, copy)
-    except OSError as error:
-        raise UserError(
-            f"Cannot copy piped input to {name}: {error.strerror}. "
-            "Set TMPDIR to a folder with room for it, or give a file."
-        ) from None
-    return name
 
 
 def _unreadable(name: str, error: OSError) -> UserError:

@@ -87,7 +87,8 @@ class _Scanner:
             except ValueError as error:
                 raise _invalid(self.origin(), str(error).partition(":")[0]) from None
             else:
-                if end <= near_end or not self._read_more():  # a number may go on
+                may_go_on = end > near_end and isinstance(value, int | float)
+                if not (may_go_on and self._read_more()):
                     return value, end
 
     def _move(self, to: int) -> None:

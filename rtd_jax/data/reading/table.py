@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from rtd_jax.data.reading.decoding import nfc
@@ -13,6 +13,10 @@ from rtd_jax.data.reading.log import Origin
 class Record(NamedTuple):
     origin: Origin
     fields: dict[str, Any]
+
+    def tidy(self) -> "Record":
+        """With its strings composed (NFC) and stripped."""
+        return Record(self.origin, _tidy(self.fields))
 
 
 @dataclass(frozen=True)
@@ -25,9 +29,7 @@ class Table:
     held: bool = False  # in memory, where another pass costs little
 
     def __iter__(self) -> Iterator[Record]:
-        """The records, with their strings composed (NFC) and stripped."""
-        for origin, fields in self.raw_records():
-            yield Record(origin, _tidy(fields))
+        return map(Record.tidy, self.raw_records())
 
     def find(self, name: str) -> str | None:
         """The column of this name, whatever its case and stray spaces."""
@@ -41,6 +43,12 @@ class Table:
         empty = dict.fromkeys(chain(self.columns, *(record.fields for record in records)))
         whole = [Record(origin, empty | fields) for origin, fields in records]
         return Table(self.origin, tuple(empty), lambda: iter(whole), held=True)
+
+    def glimpse(self) -> tuple["Table", Iterator[Record]]:
+        """Its start, in memory, by which to choose columns; and all its raw records, read once."""
+        records = self.raw_records()
+        first = list(islice(records, 100))
+        return replace(self, raw_records=lambda: iter(first)).in_memory(), chain(first, records)
 
     def listing(self) -> str:
         """The columns, for a message."""

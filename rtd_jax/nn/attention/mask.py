@@ -38,6 +38,11 @@ def same_piece(segments: Array) -> Array:
     return segments[:, :, None] == segments[:, None, :]
 
 
+def piece_starts(segments: Array, slots: int) -> Array:
+    """Where each piece of a row opens, and 0 in the slots beyond them: [B, T] -> [B, slots]."""
+    return (segments[:, None] == 1 + jnp.arange(slots)[:, None]).argmax(-1)
+
+
 def piece_positions(segments: Array) -> Array:
     """Counts from 0 within each piece, and is 0 on padding: [B, T] -> [B, T]."""
     index = jnp.arange(segments.shape[1])
