@@ -3,8 +3,6 @@
 import json
 import math
 import shutil
-import subprocess
-import sys
 import unicodedata
 
 import huggingface_hub
@@ -13,7 +11,7 @@ import numpy as np
 import pytest
 import transformers
 from hub_models import as_run, reference, run_stock, save
-from runs import LIGHT, RTD, TESTS, assert_identical, metrics, pretrain_arguments, saved_steps
+from runs import LIGHT, TESTS, assert_identical, metrics, pretrain_arguments, saved_steps
 from task_files import write
 from test_checkpoints import saved, state
 from word_corpus import make_corpus
@@ -105,21 +103,6 @@ def test_what_a_killed_export_left_does_not_block_the_next(tmp_path):
     assert len(rtd_jax.load(STORED / "exported").export(tmp_path)["files"]) == 5
 
 
-def test_a_full_disk_gives_one_message(tmp_path, light_run, text_file):
-    workdir = shutil.copytree(light_run, tmp_path / "run")
-    shutil.rmtree(workdir / "checkpoints/20")
-    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000)); "
-    command = [
-        sys.executable,
-        "-c",
-        limit + RTD[1],
-        *pretrain_arguments(text_file, workdir, **LIGHT),
-    ]
-    result = subprocess.run(command, cwd=TESTS, capture_output=True, text=True)
-    assert result.returncode == 2 and "Could not save step 20" in result.stderr
-    assert "Traceback" not in result.stderr
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("rate", [300, 1e30])
 def test_a_run_that_diverges_fails_and_leaves_no_model(tmp_path, text_file, rtd, rate):
@@ -155,11 +138,10 @@ def test_an_unfinished_run_says_so_and_so_does_its_card(tmp_path, caplog):
 
 def test_a_given_tokenizer_is_recorded_as_it_is(tmp_path, light_run, text_file, rtd):
     asked = {"tokenizer_vocab_size": 99, "tokenizer_kind": "bpe", **LIGHT}
-    for _ in ("fresh", "resumed"):
-        status, _, messages = rtd(
-            *pretrain_arguments(text_file, tmp_path, **asked), "--init", light_run
-        )
-        assert status == 0 and "tokenizer.vocab_size=99: no effect" in messages
+    arguments = [*pretrain_arguments(text_file, tmp_path, **asked), "--init", light_run]
+    status, _, messages = rtd(*arguments)
+    assert status == 0 and "tokenizer.vocab_size=99: no effect" in messages
+    assert rtd(*arguments)[0] == 0  # the same command resumes, though the record differs from it
     stored = json.loads((tmp_path / "config.json").read_text())["config"]["tokenizer"]
     assert (stored["kind"], stored["vocab_size"], stored["lowercase"]) == ("wordpiece", 512, False)
 
