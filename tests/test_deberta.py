@@ -104,7 +104,9 @@ def release(tmp_path_factory, text_file):
 
 
 def tokens_of(folder, text):
-    return transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
+    """By SentencePiece itself, since transformers drops its fallback to bytes."""
+    theirs = sentencepiece.SentencePieceProcessor(str(folder / "spm.model"))
+    return torch.tensor([theirs.encode(text, add_bos=True, add_eos=True)])
 
 
 @torch.no_grad()

@@ -7,17 +7,23 @@ import numpy as np
 import pytest
 import torch
 from hub_models import reference, save
-from sentence_transformers import SentenceTransformer
+from scipy.special import log_softmax
+from sentence_transformers import SentenceTransformer, SimilarityFunction
 from sentence_transformers.sentence_transformer import losses, modules
 from sklearn.metrics import ndcg_score
+from sklearn.metrics.pairwise import cosine_similarity
 from small_steps import assert_close, bare_state, gradients_of, make_feed
 from task_files import cases_of, examples_of, read, write
 
 import rtd_jax
 from rtd_jax import UserError
+from rtd_jax.checkpoints.metrics import read_metrics
 from rtd_jax.config.settings import OptimizerConfig
+from rtd_jax.data.pieces import lay_out
 from rtd_jax.inference.loading import load_model
 from rtd_jax.models.network import Network
+from rtd_jax.nn.pooling import similarities
+from rtd_jax.storage.folder import Folder
 from rtd_jax.training.step import TrainStep
 
 TEXTS = ["the chef cooked", "", "  A meal, möchte. " * 9, "the"]
@@ -52,25 +58,6 @@ def sentence_encoder(bert, folder, mode="mean", *more):
     theirs = SentenceTransformer(modules=parts, device="cpu")
     theirs.save(str(folder), create_model_card=False)
     return theirs
-
-
-@pytest.mark.parametrize(("mode", "normalize"), [("mean", True), ("cls", False), ("max", False)])
-def test_an_imported_encoder_keeps_its_pooling_and_length_through_an_export(
-    mode, normalize, bert, tmp_path, caplog
-):
-    theirs = sentence_encoder(bert, tmp_path / "in", mode, *[modules.Normalize()] * normalize)
-    model, expected = rtd_jax.load(tmp_path / "in"), theirs.encode(TEXTS)
-    np.testing.assert_allclose(model.embed(TEXTS), expected, atol=1e-5)
-    assert "poor for search" not in caplog.text
-    model.export(tmp_path / "out")
-    again = SentenceTransformer(str(tmp_path / "out"), device="cpu").encode(TEXTS)
-    np.testing.assert_allclose(again, expected, atol=1e-5)
-
-
-def test_vectors_that_are_not_sentence_transformers_are_said_to_be_so(bert, tmp_path, caplog):
-    sentence_encoder(bert, tmp_path / "in", "mean", modules.Dense(32, 8))
-    rtd_jax.load(tmp_path / "in").embed(TEXTS)
-    assert "a Dense module" in caplog.text and "poor for search" in caplog.text
 
 
 def test_the_command_writes_a_row_for_each_line_and_overwrites_nothing(
@@ -120,8 +107,83 @@ def test_a_collections_scores_are_scikit_learns(tmp_path):
     assert scores["ndcg_at_10"] == pytest.approx(ndcg_score(gains, similarity, k=10))
     assert scores["recall_at_10"] == pytest.approx((found.sum(1) / (gains > 0).sum(1)).mean())
     assert scores["mrr_at_10"] == pytest.approx((found.any(1) / (1 + found.argmax(1))).mean())
-    alike = data.task.scorer.score(examples_of(data), [{"vectors": [np.ones(5)]}] * 39)
-    assert alike["ndcg_at_10"] == 0
+
+
+def test_a_query_is_no_hit_for_itself_and_ties_and_empty_judgments_are_trec_evals(tmp_path):
+    folder = beir(tmp_path, ["a", "b"], ["c", "d", "e"], [(0, 0, 1), (1, 0, 1), (2, 0, 0)])
+    with (tmp_path / "corpus.jsonl").open("a") as corpus:
+        corpus.write(lines([{"_id": "q0", "text": "c"}]))
+    data = read("embedding", folder)
+    queries, documents = [[1, 0, 0], [0, 0, 1], [0, 1, 0]], [[2, 1, 1], [-2, 1, 1], [1, 0, 0]]
+    vectors = [{"vectors": [np.float32(each)]} for each in queries + documents]
+    scores = data.task.scorer.score(examples_of(data), vectors)
+    # The first passes over itself, the second loses a tie to the id 1, and the third finds nothing.
+    assert scores["ndcg_at_10"] == pytest.approx((1 + 1 / np.log2(3) + 0) / 3)
+
+
+def test_no_answer_to_a_query_counts_as_wrong_for_it(bert, tmp_path):
+    rows = [("q", "A"), ("q", "B"), ("r", "B"), ("s", "C")]
+    source = write(tmp_path, "a.csv", "query,answer\n" + "\n".join(map(",".join, rows)))
+    stored = load_model(bert)
+    data = read("embedding", source, tokens=stored.tokenizer)
+    batches = data.task.head.batches(data.training, 4, 48)
+    objective = data.task.head.objective(Network(stored.network.spec), batches)
+    # Without the pair (q, B), so that B comes only as the answer to r.
+    batch = lay_out([data.training[0][n].pieces for n in (0, 2, 3)], (3, 8))
+    vectors = np.random.default_rng(0).normal(size=(3, objective.slots, 5))
+    _, sums, *_ = objective.loss(vectors, batch, {"targets": 3})
+
+    logits = 10 * cosine_similarity(vectors[:, 0], vectors[:, 1])
+    of_q = [-log_softmax(logits[0, [right, 2]])[0] for right in (0, 1)]
+    of_others = -log_softmax(logits, 1).diagonal()[1:]
+    assert sums["loss"] == pytest.approx(np.mean(of_q) + of_others.sum(), rel=1e-5)
+
+
+def test_a_sentence_encoder_is_not_chosen_by_stretches_of_documents(bert, tmp_path):
+    sentence_encoder(bert, tmp_path / "in")
+    text = write(tmp_path, "a.txt", "the chef cooked\n\nthe meal, the meal\n")
+    with pytest.raises(UserError, match="no real questions"):
+        rtd_jax.finetune(
+            tmp_path / "in", task="embedding", train=text, validation=text, workdir=tmp_path / "run"
+        )
+
+
+@pytest.mark.parametrize("kind", ["cosine", "dot", "euclidean", "manhattan"])
+def test_similarities_are_sentence_transformers(kind):
+    first, second = np.random.default_rng(0).normal(size=(2, 5, 7)).astype(np.float32)
+    expected = SimilarityFunction.to_similarity_fn(kind)(first, second[:3])
+    np.testing.assert_allclose(similarities(first, second[:3], kind), expected, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("raw", [False, True])
+def test_a_model_trains_and_scores_with_its_own_prompts_modules_and_similarity(raw, bert, tmp_path):
+    parts = [
+        modules.Transformer(str(bert), max_seq_length=20),
+        modules.Pooling(32, "mean", include_prompt=False),
+        modules.Dense(32, 8),
+    ]
+    own = {"prompts": {"query": "Q, ", "passage": "the "}, "similarity_fn_name": "dot"}
+    SentenceTransformer(modules=parts, **own).save(str(tmp_path / "in"), create_model_card=False)
+    pairs = [(f"{x} chef", f"meal {x} {x}") for x in "abcdef"]
+    text = write(tmp_path, "a.txt", "\n\n".join(f"{x} chef meal " * 9 for x in "abcdef"))
+    settings = {"train.epochs": 1, "train.keep_best": False, "optimizer.learning_rate": 0.01}
+    data = {"train": text if raw else pairs, "validation": pairs, "workdir": tmp_path / "run"}
+    result = rtd_jax.finetune(tmp_path / "in", task="embedding", settings=settings, **data)
+    rtd_jax.load(tmp_path / "run").export(tmp_path / "out")
+
+    before, after = (SentenceTransformer(str(tmp_path / x), device="cpu") for x in ("in", "out"))
+    queries, answers = map(list, zip(*pairs, strict=True))
+    for theirs, ours in ((before, result["before_training"]), (after, result)):
+        found = theirs.similarity(
+            theirs.encode_query(queries), theirs.encode(answers, prompt_name="passage")
+        ).numpy()
+        assert ours["loss"] == pytest.approx(-log_softmax(found, 1).diagonal().mean(), abs=1e-4)
+        assert ours["ndcg_at_10"] == pytest.approx(ndcg_score(np.eye(6), found, k=10))
+    assert not torch.equal(before[2].linear.weight, after[2].linear.weight)
+    if not raw:  # the one step's loss is that of the model as it came
+        [step] = [x for x in read_metrics(Folder(tmp_path / "run")) if x["split"] == "train"]
+        assert step["loss"] == pytest.approx(result["before_training"]["loss"], abs=1e-4)
 
 
 @pytest.mark.parametrize(

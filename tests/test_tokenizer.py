@@ -4,6 +4,7 @@ import unicodedata
 from itertools import chain
 
 import pytest
+import sentencepiece
 import tokenizers
 from tokenizers import models, pre_tokenizers, processors
 from transformers import AutoTokenizer
@@ -171,6 +172,11 @@ def test_training_says_what_it_lacks(tmp_path, text, size, message):
         {"do_lower_case": False},
         {"do_lower_case": True, "strip_accents": False},
         {"do_lower_case": False, "strip_accents": True, "tokenize_chinese_chars": False},
+        {"model_input_names": ["input_ids", "token_type_ids"], "bos_token": "[CLS]"},
+        {
+            "added_tokens_decoder": {"15": {"content": "ılık", "special": True}},
+            "split_special_tokens": True,
+        },
         {"added_tokens_decoder": {"15": {"content": "ılık", "special": False}}},
     ],
 )
@@ -205,6 +211,54 @@ def test_a_roberta_folder_of_vocabulary_and_merges(tmp_path, prefix):
     assert tokenizer.vocabulary.special_ids == (0, 1, 2, 3, 4)
     assert_matches_transformers(tokenizer, tmp_path)
     assert_survives_saving(tokenizer, tmp_path / "saved")
+    theirs, ours = (
+        AutoTokenizer.from_pretrained(folder, add_prefix_space=True)
+        for folder in (tmp_path, tmp_path / "saved")
+    )
+    split = [each(["The", "cat"], is_split_into_words=True).input_ids for each in (theirs, ours)]
+    assert split[0] == split[1] and ours.decode(split[1]) == "<s> The cat</s>"
+
+
+@pytest.mark.parametrize("prefix", [False, True])
+def test_an_xlm_roberta_folder_follows_its_settings(tmp_path, prefix):
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", "▁", "▁a", "a", "b", "<mask>"]
+    backend = tokenizers.Tokenizer(models.Unigram([(token, -1.0) for token in tokens], 3))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace()
+    backend.save(str(tmp_path / "tokenizer.json"))
+    settings = {"add_prefix_space": prefix}
+    write(tmp_path, config={"model_type": "xlm-roberta"}, tokenizer_config=settings)
+    texts, theirs = ["a  b ", " ab\na"], AutoTokenizer.from_pretrained(tmp_path)
+    expected = theirs(texts, add_special_tokens=False).input_ids
+    assert ids_of(Tokenizer.load(tmp_path), texts) == expected
+
+
+def test_a_sentencepiece_model_falls_back_to_bytes(tmp_path):
+    roles = {"pad": "[PAD]", "bos": "[CLS]", "eos": "[SEP]", "unk": "[UNK]"}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["the cat sat on the mat"] * 9),
+        model_prefix=str(tmp_path / "spm"),
+        vocab_size=271,
+        byte_fallback=True,
+        pad_id=3,
+        minloglevel=2,
+        **{f"{role}_piece": piece for role, piece in roles.items()},
+    )
+    texts, tokenizer = ["the 😀 cat", "möchte 中文"], Tokenizer.load(tmp_path)
+    expected = sentencepiece.SentencePieceProcessor(str(tmp_path / "spm.model")).encode(texts)
+    assert ids_of(tokenizer, texts) == expected
+    assert tokenizer.decode(expected[0]) == " the 😀 cat"
+    assert_survives_saving(tokenizer, tmp_path / "saved", texts)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_long_text_gets_the_same_ids_however_little_is_read_at_once(trained, side):
+    texts = [sample_text() * 25, "", "a" + " " * 9000 + "b"]
+    tokenizer, whole = trained.with_settings(truncation_side=side), ids_of(trained, texts)
+    assert [ids.tolist() for ids in tokenizer.encode_in_parts(texts)] == whole
+    enough = tokenizer.encode_enough(texts, 30)
+    assert len(enough[0]) < len(whole[0]) / 20
+    ends = [ids[-30:] if side == "left" else ids[:30] for ids in whole]
+    assert [tokenizer.cut(ids, 30).tolist() for ids in enough] == ends
 
 
 ODD_TOKENS = ["a", "<", ">", "s", "<s", "<s>", "<pad>", "<eos>", "<?>", "<gap>", "<extra>"]

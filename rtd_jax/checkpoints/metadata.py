@@ -1,24 +1,76 @@
 """What using a model takes, besides its network and its tokenizer."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
 from rtd_jax.config.settings import Sharing
 
+PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]
+
+
+@dataclass(frozen=True)
+class VectorLayer:
+    """A module of sentence-transformers that a pooled vector goes through."""
+
+    kind: Literal["Dense", "LayerNorm", "Normalize", "Dropout"]
+    width: int | None = None  # this and the next three are a Dense layer's
+    activation: str = "Identity"
+    bias: bool = True
+    residual: bool = False
+    rate: float = 0.0  # a Dropout's, which is only carried
+
 
 @dataclass(frozen=True)
 class Pooling:
-    """How a sentence encoder makes one vector of a text."""
+    """How a sentence encoder makes one vector of a text, and compares two."""
 
-    mode: Literal["mean", "cls", "max"]
-    normalize: bool
+    mode: PoolingMode | tuple[PoolingMode, ...]  # the vectors of several are joined
+    normalize: bool  # after the layers
     max_length: int = 512  # in tokens. The rest of a text is cut off
     lowercase: bool = False
-    prompt: str = ""
+    layers: tuple[VectorLayer, ...] = ()  # their weights are the network's, under "pooling"
+    dimensions: int | None = None  # how many are kept, at the very end
+    prompts: tuple[tuple[str, str], ...] = ()  # each one's name, and what it puts before a text
+    default_prompt: str | None = None  # its name
+    include_prompt: bool = True  # whether its tokens are pooled
+    similarity: Similarity = "cosine"
 
-    def prepared(self, text: str) -> str:
-        text = (self.prompt + text).strip()
-        return text.lower() if self.lowercase else text
+    @property
+    def modes(self) -> tuple[PoolingMode, ...]:
+        return (self.mode,) if isinstance(self.mode, str) else self.mode
+
+    def widths(self, hidden_width: int) -> list[int]:
+        """Of the vectors that enter each layer, and lastly of those that the model gives."""
+        widths = [hidden_width * len(self.modes)]
+        for layer in self.layers:
+            widths.append(layer.width or widths[-1])
+        return [*widths[:-1], min(widths[-1], self.dimensions or widths[-1])]
+
+    def cased(self, text: str) -> str:
+        """A letter at a time, as a tokenizer lowers it: `str.lower` has a rule for a last sigma."""
+        return text.replace("Σ", "σ").lower() if self.lowercase else text
+
+    @property
+    def search_prompts(self) -> tuple[str, str]:
+        """What goes before a query, and before a document."""
+        named = {name: text for name, text in self.prompts if text}
+        document = next(filter(None, map(named.get, ("document", "passage", "corpus"))), "")
+        if document or "query" in named:
+            return named.get("query", ""), document
+        return (default := named.get(self.default_prompt or "", "")), default
+
+
+@dataclass(frozen=True)
+class Carried:
+    """A released model's settings that change none of our numbers. An export has them again."""
+
+    config: dict[str, Any] = field(default_factory=dict)  # the keys of config.json that we lack
+    head_config: dict[str, Any] = field(default_factory=dict)  # those that describe its head
+    files: dict[str, Any] = field(default_factory=dict)  # sentence-transformers' JSON, by name
+
+    def after_training(self, *, keeps_pooling: bool = False) -> "Carried":
+        return Carried(self.config, files=self.files if keeps_pooling else {})
 
 
 @dataclass(frozen=True)
@@ -76,6 +128,8 @@ class Metadata:
     hub_commit: str | None = None  # of that model
 
     pooling: Pooling | None = None  # an export keeps it in the files of sentence-transformers
+    carried: Carried = field(default_factory=Carried)
+    obstacle: str | None = None  # the part of its vectors or predictions that we do not compute
     steps: int | None = None  # of the whole run
     best_step: int | None = None  # for the report, once a run that keeps its best has ended
     given_tokenizer: bool = False  # so `tokenizer.*` describes it, and did not make it
@@ -96,12 +150,14 @@ class Metadata:
     def exported(self) -> dict[str, Any]:
         names: tuple[str, ...] = ("sequence_length", "electric_rate", "task", "trained_positions")
         names += ("hub_name", "hub_commit")
-        return {name: x for name, x in asdict(self).items() if name in names and x is not None}
+        own = replace(self, task=self.task and replace(self.task, pooling=None))
+        return {name: x for name, x in asdict(own).items() if name in names and x is not None}
 
     def after_pretraining(self, length: int) -> "Metadata":
         """Without what the model's head, or its pooling, meant before."""
         reached = self.positions_after(length)
-        undone: dict[str, Any] = dict.fromkeys(["electric_rate", "task", "pooling"])
+        undone: dict[str, Any] = dict.fromkeys(["electric_rate", "task", "pooling", "obstacle"])
+        undone["carried"] = self.carried.after_training()
         return replace(self, sequence_length=length, trained_positions=reached, **undone)
 
     def positions_after(self, length: int) -> int | None:

@@ -80,5 +80,9 @@ def _from_2(stored: dict[str, Any]) -> None:
     values = dict(flatten(stored["config"]))
     stored["given"] = [key for key in values if key not in _CHANGED_DEFAULTS]
     stored["unknown"] = [key for key in _GUESSED if values.get(key) in (None, "auto")]
+    notes = stored["notes"]  # and it kept only a sentence encoder's default prompt
+    for pooling in (notes.get("pooling"), (notes.get("task") or {}).get("pooling")):
+        if pooling and pooling.get("prompt"):
+            pooling |= {"prompts": [["default", pooling["prompt"]]], "default_prompt": "default"}
     if task := stored["notes"].get("task"):
         task["keeps_all_rows"] = True

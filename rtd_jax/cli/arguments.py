@@ -123,6 +123,7 @@ def parser() -> argparse.ArgumentParser:
     about = "a file with one text on each line or in each record, or - for standard input"
     sub.add_argument("--input", required=True, metavar="FILE", help=about)
     sub.add_argument("--out", required=True, metavar="FILE.npy", help="it gets a row for each text")
+    sub.add_argument("--prompt", metavar="NAME", help="one of the model's own, such as query")
     _add_dtype(sub)
     _add_reading(sub)
 

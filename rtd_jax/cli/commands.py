@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.console import Group, RenderableType
 
-from rtd_jax.cli.process import keep_step_memory
+from rtd_jax.cli.process import keep_step_memory, tidying_at_sigterm
 from rtd_jax.config.parsing import parse_assignments, update
 from rtd_jax.config.recipes import load_recipe
 from rtd_jax.config.request import pretraining_request
@@ -141,7 +141,10 @@ def embed(arguments: Namespace) -> None:
     from rtd_jax.inference.loading import load_model
 
     stored = load_model(arguments.model, arguments.dtype)
-    _show(arguments, embed_file(stored, arguments.input, arguments.out, _reading(arguments)))
+    with tidying_at_sigterm():
+        reading = _reading(arguments)
+        result = embed_file(stored, arguments.input, arguments.out, reading, arguments.prompt)
+    _show(arguments, result)
 
 
 def export(arguments: Namespace) -> None:
@@ -149,7 +152,9 @@ def export(arguments: Namespace) -> None:
     from rtd_jax.inference.export import export
     from rtd_jax.inference.loading import load_model
 
-    _show(arguments, export(load_model(arguments.model), arguments.out, arguments.network))
+    with tidying_at_sigterm():
+        result = export(load_model(arguments.model), arguments.out, arguments.network)
+    _show(arguments, result)
 
 
 def benchmark(arguments: Namespace) -> None:

@@ -6,7 +6,10 @@ import io
 import logging
 import os
 import platform
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -44,6 +47,16 @@ def _compiled_programs(workdir: str | None) -> str | None:
 def _unless_from_a_failed_save(unraisable: Any) -> None:
     if str(unraisable.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(unraisable)
+
+
+@contextmanager
+def tidying_at_sigterm() -> Iterator[None]:
+    """By default the signal ends Python at once, and scratch files stay where they are."""
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
 
 
 @cache

@@ -1,14 +1,16 @@
 """A tokenizer: text to ids, with special tokens known by their roles and never by name."""
 
+import copy
 import hashlib
 import json
+import re
 import unicodedata
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import tokenizers
@@ -16,12 +18,22 @@ from tokenizers import processors
 
 from rtd_jax.config.settings import TokenizerConfig, TokenizerKind
 from rtd_jax.data.batch import Vocabulary
-from rtd_jax.data.tokenizer_files import make_special, read_tokenizer
+from rtd_jax.data.tokenizer_files import (
+    FRAMING_FAMILIES,
+    Settings,
+    class_settings,
+    make_special,
+    read_tokenizer,
+)
 from rtd_jax.storage.folder import Folder
 
 HIGH_UNKNOWN_RATE = 0.01  # a larger share of unknown tokens earns a warning
 
+# Encoding takes some hundred bytes a character, so a long text is cut where two words meet.
+_PART = re.compile(r".{32768,}?\S(?= \S)|.+", re.DOTALL)
+
 Ids = Sequence[int] | np.ndarray
+Cut = TypeVar("Cut", str, np.ndarray)
 
 
 class Encoded(NamedTuple):
@@ -39,8 +51,17 @@ class TemplateItem(NamedTuple):
 class Tokenizer:
     FILES = ("tokenizer.json", "tokenizer_config.json")  # what `save` writes
 
-    def __init__(self, backend: tokenizers.Tokenizer, roles: dict[str, str], name: str) -> None:
-        """`roles` gives the special tokens, under keys such as "mask_token"."""
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        roles: dict[str, str],
+        name: str,
+        settings: Settings | None = None,
+    ) -> None:
+        """`roles` gives the special tokens, under keys such as "mask_token".
+
+        `settings` are the rest of tokenizer_config.json, and are saved again.
+        """
         for token in roles.values():
             make_special(backend, token)
         ids: dict[str, Any] = {role: backend.token_to_id(token) for role, token in roles.items()}
@@ -57,28 +78,44 @@ class Tokenizer:
         )
         self.backend = backend
         self.roles = roles
-        self._single, self._pair = self._settle_templates()
+        self.settings = dict(settings or {})
+        frames_itself = self.settings.pop("family", None) in FRAMING_FAMILIES
+        # Whether transformers puts other tokens around a text than we do.
+        self.reframed = self._settle_templates() and not frames_itself
+        self._single, self._pair = self._template(1), self._template(2)
 
     @classmethod
     def load(cls, folder: Path, name: str | None = None) -> "Tokenizer":
         """Opens a local Hugging Face folder, or its tokenizer.json or vocab.txt."""
-        return cls(*read_tokenizer(Path(folder)), name=name or str(folder))
+        backend, roles, settings = read_tokenizer(Path(folder))
+        return cls(backend, roles, name or str(folder), settings)
 
     def save(
         self, folder: Path, *, max_length: int | None = None, token_types: bool = True
     ) -> None:
         """Writes `FILES`, from which transformers' AutoTokenizer gives the same ids."""
-        inputs = ["input_ids", *(["token_type_ids"] if token_types else []), "attention_mask"]
-        settings = {
-            # A model's own class would replace the rules in tokenizer.json with its defaults.
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "model_input_names": inputs,
-            **self.roles,
-            **({"model_max_length": max_length} if max_length else {}),
-        }
+        types = ["token_type_ids"] if token_types and self._gives_types else []
+        settings = self.settings | class_settings(self.backend) | self.roles
+        settings["model_input_names"] = ["input_ids", *types, "attention_mask"]
+        settings |= {"model_max_length": max_length} if max_length else {}
         out = Folder(folder)
         out.write("tokenizer.json", self.backend.to_str())
         out.write_json("tokenizer_config.json", settings)
+
+    def with_settings(self, **changes: Any) -> "Tokenizer":
+        changed = copy.copy(self)
+        changed.settings = self.settings | changes
+        return changed
+
+    @property
+    def max_length(self) -> int | None:
+        """Where transformers cuts a text. For no limit it writes a huge number."""
+        length = self.settings.get("model_max_length")
+        return int(length) if isinstance(length, int | float) and 2 < length < 2**31 else None
+
+    @property
+    def _gives_types(self) -> bool:
+        return "token_type_ids" in self.settings.get("model_input_names", ["token_type_ids"])
 
     @cached_property
     def fingerprint(self) -> str:
@@ -124,6 +161,32 @@ class Tokenizer:
         encodings = self._literal.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
+    def encode_in_parts(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """As `encode`, in little more memory than the ids take."""
+        parts = [_PART.findall(text) or [""] for text in texts]
+        firsts = self.encode([each[0] for each in parts])
+        return [
+            np.concatenate([first, *(self.encode([part])[0] for part in each[1:])])
+            for first, each in zip(firsts, parts, strict=True)
+        ]
+
+    def encode_enough(self, texts: Sequence[str], room: int) -> list[np.ndarray]:
+        """As `encode`, but of a long text only as much as `cut` needs, with a wide margin."""
+        size = 32 * (room + 16)
+        found = self.encode([self.cut(text, size) for text in texts])
+        for index, text in enumerate(texts):
+            read = size
+            while read < len(text) and len(found[index]) < 2 * room + 16:
+                read *= 2
+                [found[index]] = self.encode([self.cut(text, read)])
+        return found
+
+    def cut(self, items: Cut, room: int) -> Cut:
+        """So many ids or characters, from the end that this tokenizer keeps."""
+        if self.settings.get("truncation_side") == "left":
+            return items[max(0, len(items) - room) :]
+        return items[:room]
+
     def encode_with_offsets(self, texts: Sequence[str]) -> list[Encoded]:
         encodings = self._literal.encode_batch(list(texts), add_special_tokens=False)
         return [_encoded(encoding) for encoding in encodings]
@@ -138,14 +201,14 @@ class Tokenizer:
             np.asarray(next(texts) if item.token is None else [item.token], np.int32)
             for item in template
         ]
-        types = np.array([item.type for item in template], np.int32)
+        types = np.array([item.type * self._gives_types for item in template], np.int32)
         return np.concatenate(parts), types.repeat([len(part) for part in parts])
 
-    def _settle_templates(self) -> tuple[list[TemplateItem], list[TemplateItem]]:
-        """Keeps the tokenizer's templates if they frame a text as training does, else BERT's."""
+    def _settle_templates(self) -> bool:
+        """Takes BERT's templates if its own do not frame a text as training does, and says so."""
         cls, sep = self.vocabulary.cls_id, self.vocabulary.sep_id
         single, pair = ([item.token for item in self._template(n)] for n in (1, 2))
-        if single != [cls, None, sep] or (pair[0], pair[-1]) != (cls, sep):
+        if unfit := single != [cls, None, sep] or (pair[0], pair[-1]) != (cls, sep):
             steps = [self.backend.post_processor]  # a byte-level one trims offsets, so it stays
             steps = [step for step in steps if isinstance(step, processors.ByteLevel)]
             template = processors.TemplateProcessing(
@@ -157,7 +220,7 @@ class Tokenizer:
                 ],
             )
             self.backend.post_processor = processors.Sequence([*steps, template])
-        return self._template(1), self._template(2)
+        return unfit
 
     def _template(self, texts: int) -> list[TemplateItem]:
         """Finds the template by framing texts of one token each."""
@@ -177,7 +240,10 @@ class Tokenizer:
         """
         spec = json.loads(self.backend.to_str())
         model = spec["model"]
-        alias = {token: uuid.uuid4().hex for token in self.roles.values()}
+        hidden = list(self.roles.values())
+        if self.settings.get("split_special_tokens"):
+            hidden = list(map(self.token, self.vocabulary.special_ids))
+        alias = {token: uuid.uuid4().hex for token in hidden}
         for added in spec["added_tokens"]:
             added["content"] = alias.get(added["content"], added["content"])
         if model["type"] == "Unigram":

@@ -27,12 +27,19 @@ MAIN_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "spm.model")
 # For these, transformers takes the vocabulary from the files and the rules from the settings.
 BERT_FAMILY = {"bert", "electra", "distilbert", "mobilebert", "convbert", "squeezebert"}
 ROBERTA_FAMILY = {"roberta", "bart", "longformer"}
+# The families whose classes also put their own frame around a text.
+FRAMING_FAMILIES = BERT_FAMILY | ROBERTA_FAMILY | {"debertav2", "xlmroberta"}
+# Settings that describe the files which they came in, or that tokenizer.json takes over.
+_OF_THE_FILES = re.compile(
+    r"_.*|.*_file|name_or_path|is_local|local_files_only|backend|(tokenizer|processor)_class"
+    r"|auto_map|init_inputs|added_tokens_decoder|add_[be]os_token|max_len"
+)
 
 Settings = dict[str, Any]
 
 
-def read_tokenizer(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
-    """The tokenizer in a folder or a file, and the token that plays each role."""
+def read_tokenizer(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, str], Settings]:
+    """The tokenizer in a folder or a file, the token in each role, and its other settings."""
     file = _main_file(path)
     try:
         settings = _read_settings(file.parent) if file.name in MAIN_FILES else {}
@@ -44,9 +51,55 @@ def read_tokenizer(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
         raise UserError(
             f"{file} cannot be read as a tokenizer: {error}. Copy or download its folder again."
         ) from None
+    if backend.truncation and backend.truncation["direction"] == "left":
+        settings.setdefault("truncation_side", "left")
     backend.no_truncation()
     backend.no_padding()
-    return backend, _find_roles(backend, settings, path)
+    return backend, _find_roles(backend, settings, path), _other_settings(backend, settings)
+
+
+def _other_settings(backend: tokenizers.Tokenizer, settings: Settings) -> Settings:
+    """Without tokens that the vocabulary lacks, since transformers would give them new ids."""
+
+    def known(entry: Any) -> bool:
+        return backend.token_to_id(_content(entry) or "") is not None
+
+    kept: Settings = {}
+    for key, value in ({"model_max_length": settings.get("max_len")} | settings).items():
+        if key in USUAL_NAMES or _OF_THE_FILES.fullmatch(key) or value is None:
+            continue
+        if key.endswith("_token") and isinstance(value, str | dict):
+            kept |= {key: _content(value)} if known(value) else {}
+        elif key.endswith("_special_tokens") and isinstance(value, list):
+            kept[key] = [_content(entry) for entry in value if known(entry)]
+        elif key.endswith("_special_tokens") and isinstance(value, dict):
+            kept[key] = {name: _content(entry) for name, entry in value.items() if known(entry)}
+        else:
+            kept[key] = value
+    return kept
+
+
+def class_settings(backend: tokenizers.Tokenizer) -> Settings:
+    """The class in transformers that keeps a tokenizer's rules, and what it needs to be told.
+
+    A model's own class replaces the rules in tokenizer.json with its own. Only RoBERTa's is named,
+    where those are the same, since no other heeds the `add_prefix_space` that split words need.
+    """
+    rules = json.loads(backend.to_str())
+    model, words, frame = rules["model"], rules["pre_tokenizer"], rules["post_processor"]
+    options = ("unk_token", "ignore_merges", "continuing_subword_prefix", "end_of_word_suffix")
+    kinds = [part and part["type"] for part in (rules["normalizer"], words, model, frame)]
+    plain = kinds == [None, "ByteLevel", "BPE", "RobertaProcessing"] and words["use_regex"]
+    if not plain or any(map(model.get, options)):
+        return {"tokenizer_class": "PreTrainedTokenizerFast"}
+    return {
+        "tokenizer_class": "RobertaTokenizer",
+        "add_prefix_space": words["add_prefix_space"],
+        "trim_offsets": frame["trim_offsets"],
+        "bos_token": frame["cls"][0],
+        "eos_token": frame["sep"][0],
+        "unk_token": None,  # unless it has that role
+    }
 
 
 def _main_file(path: Path) -> Path:
@@ -93,9 +146,13 @@ def _build(file: Path, settings: Settings) -> tokenizers.Tokenizer:
     if file.name == "spm.model":
         return _with_deberta_rules(*_read_sentencepiece(file), settings)
     backend = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
-    if settings.get("family") == "debertav2" and isinstance(backend.model, models.Unigram):
+    if isinstance(backend.model, models.Unigram):
         found = re.search(r'"precompiled_charsmap":"([^"]+)"', backend.to_str())
-        return _with_deberta_rules(backend, base64.b64decode(found[1] if found else ""), settings)
+        characters = base64.b64decode(found[1] if found else "")
+        if settings.get("family") == "debertav2":
+            return _with_deberta_rules(backend, characters, settings)
+        if settings.get("family") == "xlmroberta":
+            return _with_xlm_roberta_rules(backend, characters, settings)
     if settings.get("family") in BERT_FAMILY and isinstance(backend.model, models.WordPiece):
         return _with_bert_rules(backend, settings, file)
     if settings.get("family") in ROBERTA_FAMILY and isinstance(backend.model, models.BPE):
@@ -141,6 +198,17 @@ def _with_roberta_rules(backend: tokenizers.Tokenizer, settings: Settings) -> to
     return backend
 
 
+def _with_xlm_roberta_rules(
+    backend: tokenizers.Tokenizer, characters: bytes, settings: Settings
+) -> tokenizers.Tokenizer:
+    scheme = "always" if settings.get("add_prefix_space", True) else "never"
+    backend.normalizer = normalizers.Precompiled(characters) if characters else None
+    spaces = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), spaces])
+    backend.decoder = decoders.Metaspace(prepend_scheme=scheme)
+    return backend
+
+
 def _read_sentencepiece(file: Path) -> tuple[tokenizers.Tokenizer, bytes]:
     """The tokenizer without its rules, and its table for normalising characters."""
     from sentencepiece import sentencepiece_model_pb2  # here, since few models need it
@@ -149,7 +217,9 @@ def _read_sentencepiece(file: Path) -> tuple[tokenizers.Tokenizer, bytes]:
     if not proto.pieces or proto.trainer_spec.model_type != proto.trainer_spec.UNIGRAM:
         raise ValueError("it is no Unigram model")
     pieces = [(each.piece, each.score) for each in proto.pieces]
-    backend = tokenizers.Tokenizer(models.Unigram(pieces, proto.trainer_spec.unk_id))
+    # transformers 5 drops the fallback to bytes, but the model was trained with it.
+    model = models.Unigram(pieces, proto.trainer_spec.unk_id, proto.trainer_spec.byte_fallback)
+    backend = tokenizers.Tokenizer(model)
     # Releases lack the mask token, and their embeddings have it after the last piece.
     controls = [each.piece for each in proto.pieces if each.type == each.CONTROL]
     backend.add_special_tokens([*controls, "[MASK]"])
@@ -171,7 +241,9 @@ def _with_deberta_rules(
     marks = [pre_tokenizers.Punctuation()] * bool(settings.get("split_by_punct"))
     spaces = pre_tokenizers.Metaspace(prepend_scheme=scheme)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*marks, spaces])
-    backend.decoder = decoders.Metaspace(prepend_scheme=scheme)
+    backend.decoder = decoders.Sequence(
+        [decoders.ByteFallback(), decoders.Metaspace(prepend_scheme=scheme)]
+    )
     return backend
 
 

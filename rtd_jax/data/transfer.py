@@ -183,4 +183,4 @@ def _rebuilt(old: Tokenizer, rules: Rules, tokens: Sequence[str], change: str) -
         for role in step.keys() & {"cls", "sep"}:
             step[role][1] = ids[old.token(step[role][1])]
     backend = tokenizers.Tokenizer.from_str(json.dumps(rules))
-    return Tokenizer(backend, old.roles, f"{old.name}, {change}")
+    return Tokenizer(backend, old.roles, f"{old.name}, {change}", old.settings)

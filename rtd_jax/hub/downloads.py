@@ -21,9 +21,9 @@ _SMALL_FILES = [
     "merges.txt",
     "spm.model",
     "modules.json",
-    "sentence_bert_config.json",
+    "sentence_*_config.json",
     "config_sentence_transformers.json",
-    "[0-9]_Pooling/config.json",
+    "adapter_config.json",
 ]
 # In order of preference. Only the first that a model has is downloaded.
 _WEIGHT_FILES = [
@@ -37,7 +37,8 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 def fetch(name: str, *, weights: bool = True, also: Sequence[str] = ()) -> Path:
     """A local folder as it is, or a copy of a remote folder or of a model on the Hugging Face Hub.
 
-    With `weights=False` only the tokenizer and the config are copied, and the files in `also`.
+    With `weights=False` only the tokenizer and the config are copied. The files in `also`
+    always are.
     """
     if not is_remote(name) and (local := _local_folder(name)):
         return local
@@ -45,7 +46,7 @@ def fetch(name: str, *, weights: bool = True, also: Sequence[str] = ()) -> Path:
     if not weights:
         return copy(name, [*_SMALL_FILES, *also])
     for patterns in _WEIGHT_FILES:
-        folder = copy(name, _SMALL_FILES + patterns)
+        folder = copy(name, [*_SMALL_FILES, *also, *patterns])
         if any(any(folder.glob(pattern)) for pattern in patterns):
             break
     return folder

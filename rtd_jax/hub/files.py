@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
 import numpy as np
 from safetensors import SafetensorError
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from rtd_jax.errors import UserError
 from rtd_jax.hub.pickles import read_pickle
@@ -35,6 +35,13 @@ def read_tensors(folder: Path) -> Tensors:
         f"{folder} has neither model.safetensors nor pytorch_model.bin. If its weights are in "
         "another format, load them in transformers and call save_pretrained()."
     )
+
+
+def write_tensors(folder: Path, tensors: Tensors) -> None:
+    """Writes model.safetensors, beside the config.json that is there."""
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    # safetensors makes its file private, whatever the umask says.
+    (folder / "model.safetensors").chmod((folder / "config.json").stat().st_mode)
 
 
 def _read_shards(index: Path) -> Tensors:

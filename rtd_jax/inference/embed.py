@@ -3,17 +3,18 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rtd_jax.config.settings import ReadConfig
-from rtd_jax.data.pieces import Piece
 from rtd_jax.data.reading import ReadLog
 from rtd_jax.data.reading.decoding import nfc
-from rtd_jax.errors import UserError
+from rtd_jax.errors import UserError, choose
 from rtd_jax.inference.forward import Forward
-from rtd_jax.inference.score import TEXTS_AT_ONCE, checked_text, chunks, window_outputs
+from rtd_jax.inference.score import TEXTS_AT_ONCE, checked_text, window_outputs
+from rtd_jax.models.prompts import Prompter
 from rtd_jax.models.stored import StoredModel
 from rtd_jax.report.progress import counting
 from rtd_jax.storage.folder import Folder, Location, replacing
@@ -21,28 +22,76 @@ from rtd_jax.tasks.retrieval import read_searchable
 
 log = logging.getLogger(__name__)
 
+_CHARACTERS_AT_ONCE = 2**18
 
-def embed(stored: StoredModel, texts: Iterable[str]) -> Iterator[np.ndarray]:
-    """[N, D] for some of the texts at a time.
+
+def embed(
+    stored: StoredModel, texts: Iterable[str], prompt: str | None = None
+) -> Iterator[np.ndarray]:
+    """[N, D] for some of the texts at a time. `prompt` is the name of one of the model's own.
 
     A sentence encoder pools and cuts as it was trained to. Any other model gives the mean last
     hidden state of the whole text, its class token and separator included.
     """
-    spec, pooling, tokenizer = stored.network.spec, stored.metadata.pooling, stored.tokenizer
-    body = {name: stored.network.params[name] for name in ("embeddings", "encoder")}
-    forward, cut = Forward(spec.with_head("none"), body, stored.dtype, pooling), 0
-    for some in chunks((nfc(checked_text(text)) for text in texts), TEXTS_AT_ONCE):
-        if pooling:
-            ids, room = tokenizer.encode(list(map(pooling.prepared, some))), pooling.max_length - 2
-            cut += sum(len(each) > room for each in ids)
-            yield np.stack(forward([Piece(*tokenizer.add_special_tokens(x[:room])) for x in ids]))
-        else:
-            ids, means = tokenizer.encode(some), np.zeros((len(some), spec.width), np.float32)
-            for index, states in window_outputs(stored, forward, ids):
-                means[index] += states.sum(0) / (len(ids[index]) + 2)
-            yield means
-    if pooling and cut:
-        log.info(f"{cut:,} text(s) were cut to the model's {pooling.max_length} tokens.")
+    stored.require_exact()
+    prefix, pooling = _prompt_text(stored, prompt), stored.metadata.pooling
+    params = {name: part for name, part in stored.network.params.items() if name != "head"}
+    forward = Forward(stored.network.spec.with_head("none"), params, stored.dtype, pooling)
+    groups = _groups(nfc(checked_text(text)) for text in texts)
+    if pooling:
+        return _pooled(forward, Prompter(stored.tokenizer, pooling, prefix), groups)
+    return (_means(stored, forward, some) for some in groups)
+
+
+def vector_width(stored: StoredModel) -> int:
+    width, pooling = stored.network.spec.width, stored.metadata.pooling
+    return pooling.widths(width)[-1] if pooling else width
+
+
+def _prompt_text(stored: StoredModel, name: str | None) -> str:
+    pooling = stored.metadata.pooling
+    prompts = dict(pooling.prompts if pooling else ())
+    if name is None:
+        return prompts.get(pooling.default_prompt or "", "") if pooling else ""
+    if not prompts:
+        raise UserError(
+            f"{stored.name} has no prompts, so none is named {name!r}. Leave the prompt out. If "
+            "its card asks for a prefix, put that before each text."
+        )
+    return choose("prompt", name, prompts)
+
+
+def _groups(texts: Iterator[str]) -> Iterator[list[str]]:
+    some: list[str] = []
+    size = 0
+    for text in texts:
+        some.append(text)
+        size += len(text)
+        if len(some) == TEXTS_AT_ONCE or size >= _CHARACTERS_AT_ONCE:
+            yield some
+            some, size = [], 0
+    if some:
+        yield some
+
+
+def _pooled(
+    forward: Forward, prompter: Prompter, groups: Iterator[list[str]]
+) -> Iterator[np.ndarray]:
+    cut = 0
+    for some in groups:
+        ids = prompter.encode(some)
+        cut += sum(len(each) > prompter.room for each in ids)
+        yield np.stack(forward(list(map(prompter.piece, ids))))
+    if cut:
+        log.info(f"{cut:,} text(s) were cut to the model's {prompter.pooling.max_length} tokens.")
+
+
+def _means(stored: StoredModel, forward: Forward, texts: list[str]) -> np.ndarray:
+    ids = stored.tokenizer.encode_in_parts(texts)
+    means = np.zeros((len(texts), vector_width(stored)), np.float32)
+    for index, states in window_outputs(stored, forward, ids):
+        means[index] += states.sum(0) / (len(ids[index]) + 2)
+    return means
 
 
 def warn_if_untrained(stored: StoredModel) -> None:
@@ -54,29 +103,41 @@ def warn_if_untrained(stored: StoredModel) -> None:
 
 
 def embed_file(
-    stored: StoredModel, source: str, out: Location, config: ReadConfig
+    stored: StoredModel, source: str, out: Location, config: ReadConfig, prompt: str | None = None
 ) -> dict[str, Any]:
     """Writes a row for each line or record. A first pass counts them, and finds any fault."""
     parent, name = os.path.split(out)
     folder = Folder(parent or ".")
+    taken = UserError(f"{os.fspath(out)!r} exists already. Choose another --out, or remove it.")
     if not name or folder.has(name) or os.path.lexists(folder.path / name):
-        raise UserError(f"{os.fspath(out)!r} exists already. Choose another --out, or remove it.")
-    reading = ReadLog()
-    shape = sum(1 for _ in read_searchable(source, config, reading)), stored.network.spec.width
+        raise taken
+
+    def texts(reading: ReadLog) -> Iterator[str]:
+        yield from read_searchable(source, config, reading)
+
+    vectors, reading = embed(stored, texts(ReadLog()), prompt), ReadLog()
+    shape = sum(1 for _ in texts(reading)), vector_width(stored)
     reading.report()
     warn_if_untrained(stored)
-    texts, done = read_searchable(source, config, ReadLog()), 0
-    with (
-        replacing(folder.path / name) as scratch,
-        scratch.open("wb") as file,
-        counting("texts embedded", shape[0]) as progress,
-    ):
+    try:
+        with replacing(folder.path / name, new=True) as scratch:
+            if _write(scratch, shape, vectors) != shape[0]:
+                raise UserError(f"{source} changed while it was read. Nothing was written.")
+            if folder.has(name):  # a bucket's file does not show in its mirror
+                raise taken
+    except FileExistsError:
+        raise taken from None
+    folder.push(name)
+    return {"out": os.fspath(out), "texts": shape[0], "dimensions": shape[1]}
+
+
+def _write(path: Path, shape: tuple[int, int], vectors: Iterator[np.ndarray]) -> int:
+    """Says how many rows there were."""
+    done = 0
+    with path.open("wb") as file, counting("texts embedded", shape[0]) as progress:
         header = {"descr": "<f4", "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
-        for vectors in embed(stored, texts):
-            file.write(vectors.astype("<f4").tobytes())
-            progress(done := done + len(vectors))
-        if done != shape[0]:
-            raise UserError(f"{source} changed while it was read. Nothing was written.")
-    folder.push(name)
-    return {"out": os.fspath(out), "texts": done, "dimensions": shape[1]}
+        for some in vectors:
+            file.write(some.astype("<f4").tobytes())
+            progress(done := done + len(some))
+    return done

@@ -17,9 +17,8 @@ from rtd_jax.config.settings import PretrainConfig
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import UserError, suggest
 from rtd_jax.inference.predict import in_target_units
+from rtd_jax.models import sentence_transformers
 from rtd_jax.models.conversion import class_name, hub_tensors, write_network
-from rtd_jax.models.sentence_transformers import FILES as POOLING_FILES
-from rtd_jax.models.sentence_transformers import write_pooling
 from rtd_jax.models.spec import NetworkSpec
 from rtd_jax.models.stored import StoredModel, TrainedNetwork
 from rtd_jax.objectives.catalog import objective_class
@@ -37,12 +36,8 @@ from rtd_jax.tasks.catalog import task_of
 log = logging.getLogger(__name__)
 
 _SCRATCH = ".partial-"
-_FILES = (
-    "README.md",
-    "model.safetensors",
-    *Tokenizer.FILES,
-    *POOLING_FILES,
-)  # and config.json, which goes last
+# All but config.json, which goes last, and the folders of modules.
+_FILES = ("README.md", "model.safetensors", *Tokenizer.FILES, *sentence_transformers.FILES)
 _NETWORKS = ("discriminator", "generator")
 _SUMMARIES = {
     "none": "encoder with no head",
@@ -61,6 +56,7 @@ _PIPELINES = {
 
 def export(stored: StoredModel, out: Location, network: str = "discriminator") -> dict[str, Any]:
     """Writes one network to `out`, which must be new or empty, and says what was written."""
+    stored.require_exact()
     stored = in_target_units(stored)
     chosen, tokenizer, folder = _choose(stored, network), stored.tokenizer, Folder(out)
     spec = chosen.spec
@@ -78,8 +74,7 @@ def export(stored: StoredModel, out: Location, network: str = "discriminator") -
         tokenizer.save(
             scratch, max_length=_usable_length(stored, spec), token_types=spec.reads_token_types
         )
-        if stored.metadata.pooling:
-            write_pooling(scratch, stored.metadata.pooling, spec.width)
+        sentence_transformers.write_modules(scratch, stored)
         (scratch / "README.md").write_text(card, encoding="utf-8")
     return {
         "out": str(folder),
@@ -107,7 +102,10 @@ def _choose(stored: StoredModel, network: str) -> TrainedNetwork:
 def _usable_length(stored: StoredModel, spec: NetworkSpec) -> int:
     if (known := stored.metadata).pooling:
         return known.pooling.max_length
-    return min(spec.max_positions, known.positions_after(known.sequence_length or 0) or 2**31)
+    stated = stored.tokenizer.max_length or spec.max_positions
+    return min(
+        spec.max_positions, max(known.trained_positions or stated, known.sequence_length or 0)
+    )
 
 
 def _description(stored: StoredModel, spec: NetworkSpec, parameters: int) -> Description:
@@ -128,7 +126,8 @@ def _description(stored: StoredModel, spec: NetworkSpec, parameters: int) -> Des
             f"transformers has no such head for {spec.class_prefix}. It loads the encoder and "
             f"reports the `{min(spare)}.*` tensors as unused; rtd_jax reads them."
         )
-    if (length := _usable_length(stored, spec)) < spec.max_positions and not pooling:
+    length = _usable_length(stored, spec)
+    if length < spec.max_positions and stored.metadata.trained_positions and not pooling:
         remarks.append(
             f"Training reached only {stored.metadata.trained_positions} of its "
             f"{spec.max_positions} positions, so its tokenizer's `model_max_length` is {length}."
@@ -185,8 +184,9 @@ def _clear_killed_export(folder: Folder) -> None:
     """It left its scratch folder, and perhaps some files that it had already moved out of that."""
     leftovers = list(folder.path.glob(_SCRATCH + "[a-z0-9_]" * 8))
     ours = (*_FILES, *(f"{scratch.name}/" for scratch in leftovers))
-    if leftovers and all(name.startswith(ours) for name in folder.files()):
-        for name in _FILES:
+    names, in_module = folder.files(), sentence_transformers.MODULE_FOLDER.match
+    if leftovers and all(name.startswith(ours) or in_module(name) for name in names):
+        for name in names:
             folder.remove(name)
         for scratch in leftovers:
             shutil.rmtree(scratch)
@@ -209,6 +209,7 @@ def _publishing(folder: Folder) -> Iterator[Path]:
                     if not (parent := (folder.path / name).parent).exists():
                         parent.mkdir()
                         undo.callback(parent.rmdir)
+                    (folder.path / name).touch(exist_ok=False)  # another may have come meanwhile
                     undo.callback(folder.remove, name)
                     Path(scratch, name).replace(folder.path / name)
                     folder.push(name)

@@ -78,7 +78,7 @@ class Forward:
                 self._spec, compute, self._mesh, self._params, placed._replace(targets=None)
             )
             if self._pooling:
-                outputs = _pool(outputs, placed.segments, slots, self._pooling)
+                outputs = _pool(outputs, placed, slots, self._pooling, self._params)
             heartbeat.beat()
             if watch:
                 watch(outputs, placed)

@@ -14,8 +14,14 @@ from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import UserError, choose, reading_stored
 from rtd_jax.hub.downloads import fetch, is_hub_name
 from rtd_jax.models.catalog import spec_from_json
-from rtd_jax.models.conversion import read_body_spec, read_generator, read_metadata, read_network
-from rtd_jax.models.sentence_transformers import read_pooling
+from rtd_jax.models.conversion import (
+    read_body_spec,
+    read_carried,
+    read_generator,
+    read_metadata,
+    read_network,
+)
+from rtd_jax.models.sentence_transformers import module_files, with_modules
 from rtd_jax.models.stored import Loaded, ModelLike, StoredModel, StoredRun, TrainedNetwork
 from rtd_jax.objectives.catalog import objective_class
 from rtd_jax.objectives.objective import Networks
@@ -59,8 +65,8 @@ def _load_folder(name: str, with_generator: bool) -> StoredModel:
     if is_hub_name(name):  # its folder is named after its commit, which all files must come from
         metadata = replace(metadata, hub_name=name.partition("@")[0], hub_commit=path.name)
         pinned = f"{metadata.hub_name}@{metadata.hub_commit}"
-    network = read_network(fetch(pinned))
-    metadata = replace(metadata, pooling=read_pooling(path, name, network.spec.max_positions))
+    network = read_network(fetch(pinned, also=module_files(path)))
+    metadata = replace(metadata, carried=read_carried(path, network.spec, tokenizer.vocabulary))
     if tokenizer.vocabulary.size > network.spec.vocab_size:
         raise UserError(
             f"The tokenizer of {name} has {tokenizer.vocabulary.size} tokens, but its model has "
@@ -68,9 +74,13 @@ def _load_folder(name: str, with_generator: bool) -> StoredModel:
         )
     generator = None
     if with_generator and network.spec.head == "rtd" and (file := network.spec.generator_file):
-        path = fetch(pinned, weights=False, also=[file]) / file
-        generator = read_generator(path, network.spec) if path.is_file() else None
-    return StoredModel(name, tokenizer, metadata, network, generator)
+        found = fetch(pinned, weights=False, also=[file]) / file
+        generator = read_generator(found, network.spec) if found.is_file() else None
+    model = with_modules(StoredModel(name, tokenizer, metadata, network, generator), path)
+    if tokenizer.reframed and (model.metadata.pooling or network.spec.outputs):
+        obstacle = "a tokenizer that does not frame a text with a class token and a separator"
+        return replace(model, metadata=replace(model.metadata, obstacle=obstacle))
+    return model
 
 
 def stored_networks(folder: Folder, record: RunRecord) -> Networks:

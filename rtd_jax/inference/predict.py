@@ -49,6 +49,7 @@ def read_inputs(stored: StoredModel, source: str, config: TaskConfig) -> list[Ex
 
 
 def _predicting_task(stored: StoredModel) -> Task:
+    stored.require_exact()
     if not (task := task_of(stored)):
         raise UserError(
             f"{stored.name} has no task head, so rtd_jax has nothing to predict with it. "

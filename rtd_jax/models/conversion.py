@@ -1,18 +1,18 @@
 """Reads and writes a network as transformers has it: config.json and the weights."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
 import numpy as np
-from safetensors.numpy import save_file
 
-from rtd_jax.checkpoints.metadata import Metadata
+from rtd_jax.checkpoints.metadata import Carried, Metadata
 from rtd_jax.data.batch import Vocabulary
 from rtd_jax.errors import UserError, reading_stored
 from rtd_jax.hub.config import HubConfig, require
-from rtd_jax.hub.files import Tensors, read_object, read_tensor_file, read_tensors
+from rtd_jax.hub.files import Tensors, read_object, read_tensor_file, read_tensors, write_tensors
 from rtd_jax.hub.tensors import standard_names, to_params, to_tensors
 from rtd_jax.models.catalog import FAMILIES
 from rtd_jax.models.spec import Head, NetworkSpec
@@ -35,6 +35,28 @@ _TASK_HEADS: tuple[Head, ...] = (
     "token_classification",
     "question_answering",
 )
+
+# Keys of config.json that an export must not take over, since they describe the files it replaces.
+_OF_THE_FILES = re.compile(
+    r"_.*|transformers_version|torch_dtype|auto_map|tokenizer_class|tie_word_embeddings|rtd_jax"
+    r"|id2label|label2id|num_labels|problem_type|labels_are_vocabulary|decoder_bias"
+)
+# Each of these would change what the network computes, or which weights it has.
+_NOT_COMPUTED = (
+    "quantization_config",
+    "pruned_heads",
+    "rope_scaling",
+    "is_causal",
+    "transformers_weights",
+)
+# Keys that hold only as long as the head is the one that they came with.
+_OF_THE_HEAD = ("sbert_ce_default_activation_function", "sentence_transformers", "finetuning_task")
+# Without these, a CrossEncoder puts a sigmoid on a regression's value.
+_IDENTITY = "torch.nn.modules.linear.Identity"
+_NO_ACTIVATION = {
+    "sbert_ce_default_activation_function": _IDENTITY,
+    "sentence_transformers": {"activation_fn": _IDENTITY},
+}
 
 
 def class_name(spec: NetworkSpec) -> str:
@@ -77,23 +99,29 @@ def write_network(
     folder: Path, network: TrainedNetwork, vocabulary: Vocabulary, metadata: Metadata = Metadata()
 ) -> None:
     """Writes config.json and model.safetensors."""
-    config = hub_config(network.spec, vocabulary)
+    config = metadata.carried.config | hub_config(network.spec, vocabulary)
+    if metadata.task and network.spec.problem_type == "regression":
+        config |= _NO_ACTIVATION
+    config |= metadata.carried.head_config
     if shared := metadata.exported():
         config["rtd_jax"] = {"format": EXPORT_FORMAT} | shared
     Folder(folder).write_json("config.json", config)
-    save_file(hub_tensors(network), folder / "model.safetensors", metadata={"format": "pt"})
-    # safetensors makes its file private, whatever the umask says.
-    (folder / "model.safetensors").chmod((folder / "config.json").stat().st_mode)
+    write_tensors(folder, hub_tensors(network))
 
 
 def read_body_spec(folder: Path) -> NetworkSpec:
     """It needs only config.json, so a model can be refused before its weights are fetched."""
+    if (folder / "adapter_config.json").is_file():
+        raise UserError(
+            f"{folder} has an adapter, which rtd_jax does not compute. Merge it into the weights "
+            "with PEFT's merge_and_unload(), and save the result in a new folder."
+        )
     config = read_object(folder / "config.json")
     with _blaming(folder / "config.json"):
         name = config.get("model_type", "bert")  # BERT's first releases predate the key
         if name not in list(FAMILIES):
             raise UserError(f"model_type is {name!r}. Use a model of: {', '.join(FAMILIES)}.")
-        for key in ("quantization_config", "pruned_heads", "rope_scaling"):
+        for key in _NOT_COMPUTED:
             require(key, config.get(key) or None, None)
         return FAMILIES[name].from_config(config)
 
@@ -132,6 +160,18 @@ def read_metadata(folder: Path) -> Metadata:
         case stored:
             with reading_stored(f"{folder}/config.json"):
                 return msgspec.convert(stored, Metadata)
+
+
+def read_carried(folder: Path, spec: NetworkSpec, vocabulary: Vocabulary) -> Carried:
+    """What config.json says that `hub_config` would not say again."""
+    config = read_object(folder / "config.json")
+    head = {key: config[key] for key in _OF_THE_HEAD if key in config}
+    if spec.problem_type == "regression":  # as we call any one output. A pipeline tells them apart
+        head |= {key: config[key] for key in ("id2label", "label2id") if key in config}
+        head["problem_type"] = config.get("problem_type")
+    known = {*hub_config(spec.with_head("none"), vocabulary), *head, *_NOT_COMPUTED}
+    rest = [key for key in config if key not in known and not _OF_THE_FILES.fullmatch(key)]
+    return Carried({key: config[key] for key in rest}, head)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from rtd_jax.checkpoints.workdir import RunRecord
 from rtd_jax.config.settings import Dtype
 from rtd_jax.data.batch import Params
 from rtd_jax.data.tokenizer import Tokenizer
+from rtd_jax.errors import UserError
 from rtd_jax.models.spec import NetworkSpec
 from rtd_jax.storage.folder import Location
 
@@ -57,6 +58,15 @@ class StoredModel:
     run: StoredRun | None = None  # None for a Hugging Face model
     correction: Params | None = None  # the head that a run's correction loss trained
     dtype: Dtype = "float32"  # in which it scores, embeds and predicts
+
+    def require_exact(self) -> None:
+        """Refuses to give vectors or predictions that would not be the model's own."""
+        if obstacle := self.metadata.obstacle:
+            raise UserError(
+                f"{self.name} has {obstacle}, which rtd_jax does not compute, so its results would "
+                "differ. Run it in the library that made it. Here it can be pre-trained further, "
+                "or fine-tuned on any task but embedding."
+            )
 
     def warn_of_length(self, length: int) -> None:
         if (trained := self.metadata.trained_positions) and length > trained:

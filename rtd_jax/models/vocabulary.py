@@ -30,8 +30,11 @@ def with_tokenizer(model: StoredModel, tokenizer: Tokenizer) -> StoredModel:
         return TrainedNetwork(*spec.for_vocabulary(params, tokenizer.vocabulary))
 
     network = carried(model.network)
+    settings = model.metadata.carried
+    config = {key: x for key, x in settings.config.items() if "token_id" not in key}
     return replace(
         model,
+        metadata=replace(model.metadata, carried=replace(settings, config=config)),
         tokenizer=tokenizer,
         network=network,
         generator=carried(model.generator) if model.generator else None,

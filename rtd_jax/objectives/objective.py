@@ -308,5 +308,7 @@ def continued(
     spec = network.spec.for_pretraining().with_head(network.spec.head)
     spec = spec.with_dropout(config.model.dropout, config.model.attention_dropout)
     spec = replace(spec, vocab_size=stored.tokenizer.vocabulary.size)
-    params = {name: part for name, part in network.params.items() if name != "pooler"}
+    params = {
+        name: part for name, part in network.params.items() if name not in ("pooler", "pooling")
+    }
     return TrainedNetwork(spec, map_token_rows(lambda rows: rows[: spec.table_rows], params))

@@ -35,6 +35,7 @@ _TOKENS_PER_DEVICE = 2048
 def evaluate(model: Location | StoredModel, data: Sources, **reading: Any) -> dict[str, Any]:
     """A fine-tuned model's scores on labelled data, or a pre-trained one's figures on text."""
     stored = load_model(model)
+    stored.require_exact()
     task = task_of(stored)
     with named(data, columns=task.reader.tuple_fields if task else ()) as names:
         if task:

@@ -15,7 +15,7 @@ from rtd_jax.data.batch import Params
 from rtd_jax.data.reading import ReadLog
 from rtd_jax.data.reading.held import as_sources, has_columns
 from rtd_jax.errors import UserError
-from rtd_jax.inference.embed import embed, warn_if_untrained
+from rtd_jax.inference.embed import embed, vector_width, warn_if_untrained
 from rtd_jax.inference.export import export
 from rtd_jax.inference.loading import load_model
 from rtd_jax.inference.predict import in_target_units, predict, read_inputs
@@ -131,11 +131,14 @@ class Model(Loaded):
         scores = score(self._stored, _texts(texts, reading))
         return ScoreResults(ScoreResult(each.to_json()) for each in scores)
 
-    def embed(self, texts: str | Iterable[str], **reading: Any) -> np.ndarray:
+    def embed(
+        self, texts: str | Iterable[str], *, prompt: str | None = None, **reading: Any
+    ) -> np.ndarray:
         """One vector for each text, [N, D].
 
         A sentence encoder pools, normalises and cuts texts as it was trained to. Any other model
-        gives the mean of its last hidden states, at any length.
+        gives the mean of its last hidden states, at any length. `prompt` names one of the model's
+        own prompts, such as "query", in place of its default one.
 
         >>> import rtd_jax
         >>> vectors = rtd_jax.load(workdir).embed(["The chef cooked.", "A meal."])
@@ -143,12 +146,12 @@ class Model(Loaded):
         (2, dtype('float32'))
         """
         if isinstance(texts, str):
-            return self.embed([texts])[0]
+            return self.embed([texts], prompt=prompt)[0]
+        vectors = embed(self._stored, _texts(texts, reading, titled=True), prompt)
         if not self._has_embedded:
             self._has_embedded = True
             warn_if_untrained(self._stored)
-        none = np.zeros((0, self._stored.network.spec.width), np.float32)
-        return np.concatenate([none, *embed(self._stored, _texts(texts, reading, titled=True))])
+        return np.concatenate([np.zeros((0, vector_width(self._stored)), np.float32), *vectors])
 
     @overload
     def predict(self, inputs: str, **reading: Any) -> Result: ...

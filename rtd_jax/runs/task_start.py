@@ -63,6 +63,7 @@ def new_start(
         )
     task = new_task(name, config, model.tokenizer, model.metadata)
     data = new_task_data(task, config.data, files)
+    task.kind.check(model, [case.example for case in data.validation[files.validation[0]]], config)
     return _start(model, data, request, _fingerprints(name, model, files, config))
 
 
@@ -105,6 +106,7 @@ def _start(
         hub_name=known.hub_name,
         hub_commit=known.hub_commit,
         pooling=task.spec.pooling,
+        carried=known.carried.after_training(keeps_pooling=bool(task.spec.pooling)),
         base_model=model.name,
     )
     weights = task.head.starting_weights(model.network, data.training[0])

@@ -38,14 +38,19 @@ def cache_dir() -> Path:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch path that takes the place of `path` once it is written in full."""
+def replacing(path: Path, *, new: bool = False) -> Iterator[Path]:
+    """Yields a scratch path that takes the place of `path` once it is written in full.
+
+    With `new`, a file that is there by then stays, and `FileExistsError` is raised.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         yield scratch
         with scratch.open("rb") as written:
             os.fsync(written.fileno())
+        if new:
+            path.touch(exist_ok=False)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)

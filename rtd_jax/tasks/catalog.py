@@ -66,6 +66,7 @@ def task_of(model: StoredModel) -> Task | None:
         return None
     kind = TASKS[fitting[0]]
     length = min(kind.defaults.get("train.sequence_length", _LONGEST_PIECE), network.max_positions)
+    length = min(length, model.tokenizer.max_length or length)
     return Task(kind, spec or TaskSpec(fitting[0], length), model.tokenizer, Labels(network.labels))
 
 

@@ -1,6 +1,7 @@
 """Embedding: a text's vector is drawn to that of its answer, and from all others in the batch."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -17,23 +18,34 @@ from rtd_jax.data.pieces import IGNORED, Piece
 from rtd_jax.data.reading import ReadLog
 from rtd_jax.errors import UserError
 from rtd_jax.models.network import Network
-from rtd_jax.nn.pooling import pool, unit_length
+from rtd_jax.models.prompts import Prompter
+from rtd_jax.models.sentence_transformers import blank_layers
+from rtd_jax.models.stored import StoredModel, TrainedNetwork
+from rtd_jax.nn.pooling import pool, similarities
 from rtd_jax.objectives.losses import masked_sum, mean
 from rtd_jax.tasks.batches import TaskBatches
 from rtd_jax.tasks.examples import Example, Labels, Prediction
-from rtd_jax.tasks.head import EncodedExample, Head, Outputs, room_for
-from rtd_jax.tasks.metrics import ranking_scores
-from rtd_jax.tasks.objective import TaskObjective, opens_piece
+from rtd_jax.tasks.head import EncodedExample, Head, Outputs
+from rtd_jax.tasks.objective import TaskObjective
 from rtd_jax.tasks.reader import Reader
-from rtd_jax.tasks.retrieval import CANDIDATE, DOCUMENT, PAIR, Query, read_retrieval
-from rtd_jax.tasks.scorer import Scorer
+from rtd_jax.tasks.retrieval import (
+    CANDIDATE,
+    DOCUMENT,
+    PAIR,
+    answers_of,
+    asks,
+    read_retrieval,
+)
+from rtd_jax.tasks.search import SearchScorer
 from rtd_jax.tasks.task import TaskKind
 from rtd_jax.training.objective import LossOutput, Sums
 
 # Raw documents give pairs of two random stretches, of so many tokens.
 _QUERY_TOKENS, _ANSWER_TOKENS = (8, 24), (32, 64)
 _LEAST_PAIRS = 8192  # in an epoch. Few documents are each cut several times
-_QUERIES_AT_ONCE = 256
+_TEXTS_AT_ONCE = 4096
+
+Links = tuple[tuple[int, int], ...]  # the targets of a query that has several answers, and of one
 
 
 class PairReader(Reader):
@@ -69,7 +81,10 @@ class PairReader(Reader):
 
 
 class VectorHead(Head):
-    """A piece's target names an answer: 2 n for a query that has answer n, and 2 n + 1 for n."""
+    """Answer n has the target 2 n + 1, and a query whose only answer it is has 2 n.
+
+    A query with several answers has an even target of its own.
+    """
 
     layer = "none"
     predicts = False
@@ -82,28 +97,32 @@ class VectorHead(Head):
 
     def encode(self, examples: Sequence[Example]) -> list[EncodedExample]:
         """A document is not cut yet. It stands for a pair: a stretch of it, and itself."""
-        texts = list(dict.fromkeys(text for example in examples for text in example.texts))
-        ids: list[np.ndarray] = []
-        for first in range(0, len(texts), 4096):
-            ids += self.tokenizer.encode(list(map(self._pooling.prepared, texts[first:][:4096])))
-        numbers, cases = {text: n for n, text in enumerate(texts)}, []
-        random, room = np.random.default_rng(0), room_for(1, self.spec, self.tokenizer)
+        asker, answerer = self._prompters
+        answers = _encoded(answerer, (text for each in examples for text in answers_of(each)))
+        queries = _encoded(asker, (each.texts[0] for each in examples if asks(each)))
+        numbers = {text: n for n, text in enumerate(answers)}
+        query_numbers = _query_numbers(examples, numbers)
+        random, cases = np.random.default_rng(0), []
         for example in examples:
-            found = [numbers[text] for text in example.texts]
-            parts = [ids[n][:room] for n in found]
-            cut = example.target != DOCUMENT and any(len(ids[n]) > room for n in found)
-            whole = ids[found[0]] if example.target == DOCUMENT else None
-            if whole is not None:
-                size = min(_QUERY_TOKENS[1], room, -(-len(whole) // 2))
-                parts, found = [self._stretch(whole, size, random), *parts], 2 * found
-            targets = [2 * found[len(found) > 1], *(2 * n + 1 for n in found[1:])]
-            cases.append(
-                EncodedExample(example, list(map(self._piece, parts, targets)), whole, cut)
-            )
+            text, whole = example.texts[0], None
+            parts = [(answerer, answers[x], 2 * numbers[x] + 1) for x in answers_of(example)]
+            if asks(example):
+                parts.insert(0, (asker, queries[text], 2 * query_numbers.get(text, 0)))
+            cut = any(len(ids) > prompter.room for prompter, ids, _ in parts)
+            if example.target == DOCUMENT:
+                [whole], cut = self.tokenizer.encode_in_parts([self._pooling.cased(text)]), False
+                stretch = self._stretch(whole, min(_QUERY_TOKENS[1], -(-len(whole) // 2)), random)
+                parts.insert(0, (asker, asker.before(stretch), 2 * numbers[text]))
+            pieces = [prompter.piece(ids, target) for prompter, ids, target in parts]
+            cases.append(EncodedExample(example, pieces, whole, cut))
         return cases
 
     def decode(self, case: EncodedExample, outputs: Outputs) -> Prediction:
         return {"vectors": outputs}
+
+    def starting_weights(self, source: TrainedNetwork, cases: Sequence[EncodedExample]) -> Params:
+        parts = ("embeddings", "encoder", "pooling")
+        return {name: part for name, part in source.params.items() if name in parts}
 
     def batches(
         self, versions: Sequence[Sequence[EncodedExample]], batch_size: int, max_length: int
@@ -115,7 +134,10 @@ class VectorHead(Head):
             lengths = np.zeros((len(cases), max(len(case.pieces) for case in cases)), int)
             for row, case in zip(lengths, cases, strict=True):
                 row[: len(case.pieces)] = [len(piece.tokens) for piece in case.pieces]
-            return TaskBatches(lengths, lambda *at: cases[at[2]].pieces, batch_size, max_length)
+            batches = _PairBatches(lengths, lambda *at: cases[at[2]].pieces, batch_size, max_length)
+            pairs = {tuple(int(piece.targets[-1]) for piece in case.pieces[:2]) for case in cases}
+            batches.links = tuple(sorted((q, a) for q, a in pairs if a != q + 1))
+            return batches
 
         repeats = min(-(-_LEAST_PAIRS // len(cases)), 16)
         tokens = np.tile([len(case.places) for case in cases], repeats)
@@ -123,30 +145,36 @@ class VectorHead(Head):
         drawn = [
             random.integers(*x, len(tokens), endpoint=True) for x in (_QUERY_TOKENS, _ANSWER_TOKENS)
         ]
-        room = room_for(1, self.spec, self.tokenizer)
-        sizes = np.minimum(np.minimum(drawn, [-(-tokens // 2), tokens]), room).T
+        sizes = np.minimum(drawn, [-(-tokens // 2), tokens]).T
+        frames = [2 + len(prompter.before(np.zeros(0))) for prompter in self._prompters]
 
         def draw(seed: int, epoch: int, index: int) -> list[Piece]:
             case, random = cases[index % len(cases)], np.random.default_rng([seed, epoch, index])
+            stretches = [self._stretch(case.places, size, random) for size in sizes[index]]
             return [
-                self._piece(self._stretch(case.places, size, random), piece.targets[0])
-                for size, piece in zip(sizes[index], case.pieces, strict=True)
+                prompter.piece(prompter.before(ids), piece.targets[-1])
+                for prompter, ids, piece in zip(
+                    self._prompters, stretches, case.pieces, strict=True
+                )
             ]
 
-        return TaskBatches(sizes + 2, draw, batch_size, max_length)
+        lengths = np.minimum(sizes + frames, self._pooling.max_length)
+        return _PairBatches(lengths, draw, batch_size, max_length)
 
     def objective(self, model: Network, batches: TaskBatches) -> TaskObjective:
-        slots = batches.most_pieces
-        return _Contrast(self.loss, model, self._pooling, self.spec.temperature, slots)
+        assert isinstance(batches, _PairBatches)
+        pooling, temperature = self._pooling, self.spec.temperature
+        return _Contrast(self.loss, model, pooling, temperature, batches.most_pieces, batches.links)
 
     @property
     def _pooling(self) -> Pooling:
         assert self.spec.pooling
         return self.spec.pooling
 
-    def _piece(self, ids: np.ndarray, target: int) -> Piece:
-        tokens, types = self.tokenizer.add_special_tokens(ids)
-        return Piece(tokens, types, np.broadcast_to(np.int32(target), len(tokens)))
+    @cached_property
+    def _prompters(self) -> list[Prompter]:
+        """For queries, and for answers."""
+        return [Prompter(self.tokenizer, self._pooling, x) for x in self._pooling.search_prompts]
 
     def _stretch(self, ids: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:
         """So many tokens, from the start of a random word."""
@@ -161,72 +189,93 @@ class VectorHead(Head):
         return np.isin(np.arange(vocabulary.size), vocabulary.continuing_ids)
 
 
+def _encoded(prompter: Prompter, texts: Iterable[str]) -> dict[str, np.ndarray]:
+    distinct, ids = list(dict.fromkeys(texts)), []
+    for first in range(0, len(distinct), _TEXTS_AT_ONCE):
+        ids += prompter.encode(distinct[first : first + _TEXTS_AT_ONCE])
+    return dict(zip(distinct, ids, strict=True))
+
+
+def _query_numbers(examples: Sequence[Example], answers: dict[str, int]) -> dict[str, int]:
+    """That of a query's only answer, or else one that no answer has."""
+    rights: defaultdict[str, set[int]] = defaultdict(set)
+    for example in examples:
+        if example.target == PAIR:
+            rights[example.texts[0]].add(answers[example.texts[1]])
+    return {
+        query: min(own) if len(own) == 1 else spare
+        for spare, (query, own) in enumerate(rights.items(), len(answers))
+    }
+
+
+class _PairBatches(TaskBatches):
+    links: Links = ()
+
+
 @dataclass(frozen=True)
 class _Contrast(TaskObjective):
-    """A softmax over every answer in the global batch. Copies of a query's own all count."""
+    """Each right answer in the global batch stands in a softmax with all the wrong ones."""
 
     pooling: Pooling
     temperature: float
     slots: int  # the most pieces in a row
+    links: Links
     whole_batch = True
+
+    def init(self, key: Array) -> Params:
+        return super().init(key) | blank_layers(self.pooling, self.model.spec.width)
 
     def outputs(self, params: Params, batch: Batch, keys: Array, step: Array | None) -> Array:
         hidden = super().outputs(params, batch, keys, step)
-        return pool(hidden, batch.segments, self.slots, replace(self.pooling, normalize=True))
+        return pool(hidden, batch, self.slots, self.pooling, params)
 
     def loss(self, outputs: Array, batch: Batch, counts: Sums) -> LossOutput:
-        members = batch.segments[:, None] == 1 + jnp.arange(self.slots)[:, None]
-        targets = jnp.where(members, batch.targets[:, None], IGNORED).max(-1).ravel()
+        targets = self._targets(batch)
         vectors = outputs.reshape(len(targets), -1)
         is_query, is_answer = ((targets >= 0) & (targets % 2 == side) for side in (0, 1))
-        logits = jnp.where(is_answer, vectors @ vectors.T / self.temperature, -1e9)
-        own = jnp.where(targets == targets[:, None] + 1, logits, -1e9)
-        total = masked_sum(jax.nn.logsumexp(logits, 1) - jax.nn.logsumexp(own, 1), is_query)
+        logits = similarities(vectors, vectors, self.pooling.similarity) / self.temperature
+        right = self._right(targets)
+        wrong = jax.nn.logsumexp(jnp.where(is_answer & ~right, logits, -1e9), 1, keepdims=True)
+        each = (jax.nn.softplus(wrong - logits) * right).sum(1) / jnp.maximum(right.sum(1), 1)
+        total = masked_sum(each, is_query)
         sums = {"loss": total, "targets": is_query.sum(dtype=jnp.float32)}
         return LossOutput(mean(total, counts["targets"]), sums)
 
     def count(self, batch: Batch, keys: Array) -> Sums:
-        return {"targets": (opens_piece(batch) & (batch.targets % 2 == 0)).sum(dtype=jnp.float32)}
+        return {"targets": (self._targets(batch) % 2 == 0).sum(dtype=jnp.float32)}
+
+    def _targets(self, batch: Batch) -> Array:
+        """Of each slot, [S], and `IGNORED` for an empty one."""
+        members = batch.segments[:, None] == 1 + jnp.arange(self.slots)[:, None]
+        return jnp.where(members, batch.targets[:, None], IGNORED).max(-1).ravel()
+
+    def _right(self, targets: Array) -> Array:
+        """[S, S]: whether the second slot answers the first, whichever pair it came with."""
+        right = targets == targets[:, None] + 1
+        if not self.links:
+            return right
+        # One slot stands for all that have its target. Absent targets get one beyond the end.
+        links, slots = np.array(self.links), len(targets)
+        slot_of = jnp.full(links.max() + 1, slots)
+        slot_of = slot_of.at[targets].min(
+            jnp.arange(slots), mode="drop", wrap_negative_indices=False
+        )
+        linked = jnp.zeros((slots + 1, slots + 1), bool).at[*slot_of[links.T]].set(True)
+        own = slot_of.at[targets].get(mode="fill", fill_value=slots, wrap_negative_indices=False)
+        known = own < slots
+        return right | (linked[own][:, own] & known & known[:, None])
 
 
-class SearchScorer(Scorer):
-    main_score = "ndcg_at_10"
-    gives_loss = True
-    scores_before_training = True
-
-    def score(
-        self, examples: Sequence[Example], predictions: Sequence[Prediction]
-    ) -> dict[str, float]:
-        """Each query is searched for among all the file's answers, by cosine."""
-        candidates: dict[str, np.ndarray] = {}
-        queries: dict[Any, tuple[np.ndarray, dict[str, float]]] = {}
-        for example, prediction in zip(examples, predictions, strict=True):
-            first, *others = prediction["vectors"]
-            if example.target == CANDIDATE:
-                candidates[str(example.id)] = first
-            elif isinstance(example.target, Query):
-                queries[example.id] = first, example.target.gains
-            else:
-                answers = example.texts[example.target == PAIR :]
-                candidates |= dict(zip(answers, others, strict=True))
-                queries.setdefault(example.texts[0], (first, {}))[1][answers[0]] = 1.0
-
-        places = {name: place for place, name in enumerate(candidates)}
-        table = np.asarray(unit_length(jnp.array(np.stack(list(candidates.values())))))
-        asked, ranks, losses = list(queries.values()), [], []
-        for start in range(0, len(asked), _QUERIES_AT_ONCE):
-            vectors, judged = zip(*asked[start : start + _QUERIES_AT_ONCE], strict=True)
-            similarities = np.asarray(unit_length(jnp.array(np.stack(vectors)))) @ table.T
-            for row, gains in zip(similarities / self.spec.temperature, judged, strict=True):
-                ranks.append([(_rank(row, places.get(name)), x) for name, x in gains.items()])
-                if own := [row[places[name]] for name in gains if name in places]:
-                    losses.append(np.logaddexp.reduce(row) - np.logaddexp.reduce(own))
-        return {"loss": float(np.mean(losses))} | ranking_scores(ranks)
-
-
-def _rank(row: np.ndarray, place: int | None) -> float:
-    """From 1. A tie goes to the others, so vectors that are all alike do not look perfect."""
-    return np.inf if place is None else int((row >= row[place]).sum())
+def _check(model: StoredModel, validation: Sequence[Example], config: FinetuneConfig) -> None:
+    """Stretches of documents reward matching words, while real questions may fare worse."""
+    model.require_exact()
+    if model.metadata.pooling and config.train.keep_best and not any(map(asks, validation)):
+        raise UserError(
+            f"{validation[0].origin.file} has no real questions, so it cannot show whether "
+            f"training harms {model.name}, which is a sentence encoder already. Validate on "
+            "queries with their answers, or use the model as it is. To train it unchecked, use "
+            "--set train.keep_best=False."
+        )
 
 
 def _defaults_for(model: Metadata) -> dict[str, Any]:
@@ -234,9 +283,13 @@ def _defaults_for(model: Metadata) -> dict[str, Any]:
 
     Any other has to learn which words matter, and a rare word's embedding gets few updates.
     """
-    if not model.pooling:
+    if not (pooling := model.pooling):
         return {"optimizer.token_rate_factor": 20, "optimizer.layer_decay": 1}
-    return {"train.sequence_length": model.pooling.max_length, "optimizer.learning_rate": 2e-5}
+    defaults = {"train.sequence_length": pooling.max_length, "optimizer.learning_rate": 2e-5}
+    like_cosines = pooling.normalize and pooling.similarity != "manhattan"
+    if pooling.similarity == "cosine" or like_cosines:
+        return defaults
+    return defaults | {"train.temperature": 1.0}  # such scores are far apart as they are
 
 
 EMBEDDING = TaskKind(
@@ -246,6 +299,7 @@ EMBEDDING = TaskKind(
     SearchScorer,
     defaults={"train.batch_size": 64, "train.sequence_length": 256, "train.dropout": 0},
     defaults_for=_defaults_for,
+    check=_check,
     least_epochs=1,
     ample_epochs=10,
 )

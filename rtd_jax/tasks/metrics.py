@@ -120,7 +120,7 @@ def ranking_scores(queries: Sequence[Sequence[tuple[float, float]]]) -> dict[str
         return sum(gain / np.log2(1 + rank) for rank, gain in found if rank <= 10)
 
     def scores(found: Sequence[tuple[float, float]]) -> dict[str, float]:
-        ranks, gains = np.array(found).T
+        ranks, gains = np.array(found or [(np.inf, 1)]).T  # with nothing to find, all scores are 0
         return {
             "ndcg_at_10": dcg(found) / dcg(enumerate(sorted(gains, reverse=True), 1)),
             "recall_at_1": np.mean(ranks <= 1),

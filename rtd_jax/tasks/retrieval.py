@@ -50,6 +50,15 @@ DOCUMENT = "document"  # raw text, to cut pairs from
 CANDIDATE = "candidate"  # a collection's document, which has an id
 
 
+def asks(example: Example) -> bool:
+    """Whether its first text is a real question."""
+    return example.target not in (CANDIDATE, DOCUMENT)
+
+
+def answers_of(example: Example) -> tuple[str, ...]:
+    return example.texts[asks(example) :]
+
+
 def read_retrieval(
     source: str, config: TaskConfig, log: ReadLog, *, training: bool
 ) -> list[Example]:
@@ -215,10 +224,11 @@ def _read_collection(
         query, document = _id(query), _id(document)
         if query not in queries:
             raise UserError(f"{origin} judges the query {query!r}, which queries.jsonl lacks.")
-        if gain > 0:
-            gains[query][document] = gain
-            if document not in documents:
-                log.warn("missing", f"{origin}: corpus.jsonl lacks {document!r}, so it is a miss.")
+        gains[query][document] = gain
+        if gain <= 0:  # the query still counts, as in trec_eval
+            del gains[query][document]
+        elif document not in documents:
+            log.warn("missing", f"{origin}: corpus.jsonl lacks {document!r}, so it is a miss.")
     if not any(documents.keys() & judged.keys() for judged in gains.values()):
         raise UserError(f"{qrels} calls no document of {folder}/corpus.jsonl relevant.")
     if training:

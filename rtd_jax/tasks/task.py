@@ -1,13 +1,15 @@
 """A task is three things: a reader, a head with its loss, and a scorer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from rtd_jax.checkpoints.metadata import Metadata, TaskSpec
+from rtd_jax.config.settings import FinetuneConfig
 from rtd_jax.data.tokenizer import Tokenizer
-from rtd_jax.tasks.examples import Labels
+from rtd_jax.models.stored import StoredModel
+from rtd_jax.tasks.examples import Example, Labels
 from rtd_jax.tasks.head import Head
 from rtd_jax.tasks.reader import Reader
 from rtd_jax.tasks.scorer import Scorer
@@ -25,6 +27,8 @@ class TaskKind:
     # The settings in which it differs from other tasks, and those that suit a certain model.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     defaults_for: Callable[[Metadata], dict[str, Any]] = lambda model: {}
+    # Refuses a new run, given the model, the first validation file's examples and the settings.
+    check: Callable[[StoredModel, Sequence[Example], FinetuneConfig], None] = lambda *given: None
     # See `catalog.sized`.
     least_epochs: int = 3
     ample_epochs: int = 20

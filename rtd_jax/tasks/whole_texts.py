@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rtd_jax.data.pieces import IGNORED, Piece
+from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.tasks.examples import Example
 from rtd_jax.tasks.head import EncodedExample, Head, room_for
 
@@ -28,7 +29,7 @@ class WholeTextHead(Head):
                 texts = [next(encoded) for _ in example.texts]
                 room = rooms[len(texts)]
                 truncated = sum(map(len, texts)) > room
-                kept = _cut(texts, room) if truncated else texts
+                kept = _cut(texts, room, self.tokenizer) if truncated else texts
                 tokens, types = self.tokenizer.add_special_tokens(*kept)
                 piece = Piece(tokens, types, self._targets(example, len(tokens)))
                 cases.append(EncodedExample(example, [piece], truncated=truncated))
@@ -45,11 +46,11 @@ class WholeTextHead(Head):
         return targets
 
 
-def _cut(texts: list[np.ndarray], room: int) -> list[np.ndarray]:
-    """Takes from the end of the longer text first, as transformers does."""
+def _cut(texts: list[np.ndarray], room: int, tokenizer: Tokenizer) -> list[np.ndarray]:
+    """Takes from the longer text first, as transformers does."""
     if len(texts) == 1:
-        return [texts[0][:room]]
+        return [tokenizer.cut(texts[0], room)]
     first, second = texts
     shorter = min(len(first), len(second), room // 2)
     kept = shorter if len(first) <= len(second) else room - shorter
-    return [first[:kept], second[: room - kept]]
+    return [tokenizer.cut(first, kept), tokenizer.cut(second, room - kept)]
