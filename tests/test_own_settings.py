@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +17,9 @@ from task_files import write
 
 import rtd_jax
 from rtd_jax import UserError
+from rtd_jax.checkpoints.workdir import read_record
 from rtd_jax.inference import embed as embedding
+from rtd_jax.storage.folder import Folder
 
 TEXTS = ["the chef cooked", "", "  A meal, möchte. " * 9, "the"]
 PAIRS = [("the chef", "cooked the meal"), ("a", "b c " * 30)]
@@ -193,6 +196,15 @@ def test_trimming_keeps_a_sentence_encoder_whole(bert, tmp_path):
     theirs, again = (SentenceTransformer(str(x), device="cpu") for x in (folder, out))
     np.testing.assert_allclose(again.encode_query(TEXTS), theirs.encode_query(TEXTS), atol=1e-5)
     assert json.loads((out / "config_sentence_transformers.json").read_text())["note"] == "mine"
+
+
+def test_a_workdir_of_format_2_keeps_its_prompt(tmp_path):
+    record = json.loads(
+        (Path(__file__).parent / "fixtures/workdir-v2/finetuned/config.json").read_text()
+    )
+    record["notes"]["pooling"] = {"mode": "cls", "normalize": True, "prompt": "Q, "}
+    write(tmp_path, "config.json", record)
+    assert read_record(Folder(tmp_path)).notes.pooling.search_prompts == ("Q, ", "Q, ")
 
 
 def during_embedding(monkeypatch, act):
