@@ -103,6 +103,10 @@ def release(tmp_path_factory, text_file):
 
 
 def tokens_of(folder, text):
+    return transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
+
+
+def released_tokens(folder, text):
     """By SentencePiece itself, since transformers drops its fallback to bytes."""
     theirs = sentencepiece.SentencePieceProcessor(str(folder / "spm.model"))
     return torch.tensor([theirs.encode(text, add_bos=True, add_eos=True)])
@@ -118,7 +122,7 @@ def test_a_releases_tokenizer_and_rtd_head_score_raw_text(release):
     model = rtd_jax.load(folder)
     assert model.tokenizer.token_to_id("[MASK]") == 600
     for text, result in zip(TEXTS, model.score(TEXTS), strict=True):
-        [hidden] = body(tokens_of(folder, text)).last_hidden_state
+        [hidden] = body(released_tokens(folder, text)).last_hidden_state
         x = functional.layer_norm(hidden + hidden[0], (32,), *layer("LayerNorm"), 1e-7)
         x = functional.linear(
             functional.gelu(functional.linear(x, *layer("dense"))), *layer("classifier")
@@ -129,7 +133,7 @@ def test_a_releases_tokenizer_and_rtd_head_score_raw_text(release):
 @torch.no_grad()
 def test_a_releases_generator_runs_its_enhanced_mask_decoder(release):
     folder, _, generator, extra = release
-    tokens, encoder = tokens_of(folder, TEXTS[0]), generator.deberta.encoder
+    tokens, encoder = released_tokens(folder, TEXTS[0]), generator.deberta.encoder
     keys = generator.deberta(tokens, output_hidden_states=True).hidden_states[-2]
     queries = keys + extra["deberta.embeddings.position_embeddings.weight"][: tokens.shape[1]]
     mask = encoder.get_attention_mask(torch.ones_like(tokens))
