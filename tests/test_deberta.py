@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import sentencepiece
 import torch
+import transformers
 from hub_models import load_stock, reference, save
 from runs import pretrain_arguments
 from small_steps import assert_close, recipe, small_spec
