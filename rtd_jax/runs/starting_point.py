@@ -10,7 +10,7 @@ from rtd_jax.checkpoints.saving import read_references
 from rtd_jax.checkpoints.workdir import RunRecord
 from rtd_jax.config.parsing import update
 from rtd_jax.config.request import Request
-from rtd_jax.config.settings import PretrainConfig, TokenizerConfig
+from rtd_jax.config.settings import PretrainConfig
 from rtd_jax.data.batch import Params
 from rtd_jax.data.corpus import Corpus, is_corpus
 from rtd_jax.data.tokenizer import Tokenizer
@@ -95,7 +95,9 @@ def new_start(run: Run, request: Request[PretrainConfig], inputs: Inputs) -> Sta
         embeddings=networks.embeddings,
         vocabulary=comparison,
     )
-    recipe = _with_given_tokenizer(recipe, tokenizer) if notes.given_tokenizer else recipe
+    recipe = (
+        _with_given_tokenizer(recipe, request.given, tokenizer) if notes.given_tokenizer else recipe
+    )
     references = {}
     if recipe.train.steps != 0:
         networks.require_positions(length := recipe.train.sequence_length)
@@ -163,10 +165,13 @@ def _networks(
     return fresh_networks(recipe, tokenizer.vocabulary.size), None
 
 
-def _with_given_tokenizer(recipe: PretrainConfig, tokenizer: Tokenizer) -> PretrainConfig:
+def _with_given_tokenizer(
+    recipe: PretrainConfig, given: tuple[str, ...], tokenizer: Tokenizer
+) -> PretrainConfig:
     """The settings as they truly are, for the record."""
-    usual, asked, found = (vars(x) for x in (TokenizerConfig(), recipe.tokenizer, tokenizer.config))
-    unmet = [f"tokenizer.{k}={asked[k]}" for k in found if asked[k] not in (usual[k], found[k])]
+    asked, found = vars(recipe.tokenizer), vars(tokenizer.config)
+    differing = [key for key in found if asked[key] != found[key] and f"tokenizer.{key}" in given]
+    unmet = [f"tokenizer.{key}={asked[key]}" for key in differing]
     if unmet and recipe.tokenizer.transfer == "keep":
         log.warning(f"{' and '.join(unmet)}: no effect, since the tokenizer is {tokenizer.name}.")
     return replace(recipe, tokenizer=replace(recipe.tokenizer, **found))
