@@ -17,6 +17,7 @@ from rtd_jax.models.network import Network
 from rtd_jax.models.spec import NetworkSpec
 from rtd_jax.models.stored import StoredModel, TrainedNetwork, fingerprint
 from rtd_jax.nn.attention.choice import compute_for
+from rtd_jax.runs.prepare import load_tokenizer
 from rtd_jax.runs.task_data import TaskData, TaskFiles, new_task_data, resumed_task_data
 from rtd_jax.storage.folder import Folder
 from rtd_jax.tasks.batches import TaskBatches
@@ -74,9 +75,10 @@ def resumed_start(
     files: TaskFiles,
     request: Request[FinetuneConfig],
 ) -> TaskStart:
-    """The run's own settings and spec, whatever a new one would get now."""
+    """The run's own settings, spec and tokenizer, whatever a new one would get now."""
     record = read_record(folder)
     config = resumed_config(folder, record, request)
+    model = replace(model, tokenizer=load_tokenizer(str(folder)))
     inputs = _fingerprints(name, model, files, config)
     require_same_inputs(folder, record, replace(record, inputs=inputs))
     assert record.notes.task
