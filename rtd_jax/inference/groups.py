@@ -9,12 +9,12 @@ from rtd_jax.errors import UserError
 
 T = TypeVar("T")
 
-_TEXTS_AT_ONCE, _CHARACTERS_AT_ONCE = 1024, 2**19
+_TEXTS_AT_ONCE, _CHARACTERS_AT_ONCE = 1024, 2**18
 _PATIENCE = 0.1  # seconds
 _PAUSE, _END = object(), object()
 
 
-def groups(
+def in_groups(
     items: Iterable[T], characters: Callable[[Any], int] = len, *, piped: bool = False
 ) -> Iterator[list[T]]:
     """If the items are `piped`, a pause also ends a group: their writer may await the results.

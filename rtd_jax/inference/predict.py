@@ -12,7 +12,7 @@ from rtd_jax.data.reading.readers import format_of, read_lines
 from rtd_jax.data.reading.table import is_absent
 from rtd_jax.errors import UserError
 from rtd_jax.inference.forward import BatchWatcher, Forward
-from rtd_jax.inference.groups import groups
+from rtd_jax.inference.groups import in_groups
 from rtd_jax.models.stored import StoredModel, TrainedNetwork
 from rtd_jax.tasks.catalog import task_of
 from rtd_jax.tasks.examples import Example, Prediction
@@ -40,7 +40,7 @@ def predictions(
     forward = forward_for(task, stored.network, stored.dtype)
     examples = (_example(task.reader, each, number) for number, each in enumerate(inputs, 1))
     first_cut, cut, total, longest = None, 0, 0, 0
-    for some in groups(examples, lambda example: sum(map(len, example.texts)), piped=piped):
+    for some in in_groups(examples, lambda example: sum(map(len, example.texts)), piped=piped):
         cases = task.head.encode(some)
         for case, outputs in zip(cases, run_cases(forward, cases), strict=True):
             if case.truncated:
@@ -66,6 +66,7 @@ def read_inputs(stored: StoredModel, source: str, config: TaskConfig) -> Iterato
 
 
 def _predicting_task(stored: StoredModel) -> Task:
+    stored.require_exact()
     if not (task := task_of(stored)):
         raise UserError(
             f"{stored.name} has no task head, so rtd_jax has nothing to predict with it. "
