@@ -24,5 +24,3 @@ def commands(script):
     """The arguments of each `rtd` command in a shell script."""
     lines = re.findall(r"^rtd (.*?)(?: [>|] .*)?$", script.replace("\\\n", " "), re.MULTILINE)
     return [shlex.split(line, comments=True) for line in lines]
-
-

@@ -1,7 +1,6 @@
 """The manual must agree with the product."""
 
 import re
-import shlex
 from dataclasses import asdict, replace
 
 import jax
@@ -17,6 +16,7 @@ from rtd_jax.config.parsing import flatten
 from rtd_jax.config.settings import FinetuneConfig, PretrainConfig
 from rtd_jax.inference.export import export
 from rtd_jax.inference.loading import load_model
+
 
 @pytest.mark.parametrize(
     ("heading", "schema"),

@@ -24,7 +24,6 @@ from rtd_jax.tasks.retrieval import read_searchable
 log = logging.getLogger(__name__)
 
 
-
 def embed(
     stored: StoredModel, texts: Iterable[str], prompt: str | None = None
 ) -> Iterator[np.ndarray]:
