@@ -90,23 +90,27 @@ def test_a_training_step_has_no_array_of_tokens_by_labels():
 
 
 class Gauge(io.TextIOBase):
-    """Standard output, which notes the most that Python and NumPy hold when a result comes."""
+    """Standard output, which notes what Python and NumPy still hold at the last result."""
 
-    most = 0
+    def __init__(self, results):
+        self.to_come, self.held = results, 0
 
     def write(self, text):
-        self.most = max(self.most, tracemalloc.get_traced_memory()[0])
+        self.to_come -= text.count("\n")
+        if not self.to_come:
+            gc.collect()
+            self.held = tracemalloc.get_traced_memory()[0]
 
 
-def memory_of(command, file, *, traced=True):
-    """The bytes held while results were printed, and at the peak."""
+def memory_of(command, file, lines, traced):
+    """The bytes held at the last result, and at the peak."""
     gc.collect()
     if traced:
         tracemalloc.start()
     try:
-        with redirect_stdout(Gauge()) as gauge:
+        with redirect_stdout(Gauge(lines)) as gauge:
             assert main([*map(str, command), file, "--json"]) == 0
-        return np.array([gauge.most, tracemalloc.get_traced_memory()[1]])
+        return np.array([gauge.held, tracemalloc.get_traced_memory()[1]])
     finally:
         tracemalloc.stop()
 
@@ -116,7 +120,7 @@ def bytes_for_each(line, file, count, *command):
     found = []
     for lines, traced in [(count, False), (count, True), (2 * count, True)]:
         file.write_text(f"{line:300}\n" * lines)
-        found.append(memory_of(command, str(file), traced=traced))
+        found.append(memory_of(command, str(file), lines, traced))
     return (found[2] - found[1]) / count
 
 
@@ -137,9 +141,9 @@ def test_memory_is_flat_in_the_number_of_inputs(
 ):
     monkeypatch.setattr(groups, "_TEXTS_AT_ONCE", 16)
     monkeypatch.setattr("rtd_jax.data.reading.files.BLOCK", 4096)
-    line, count = (json.dumps(record), 128) if record else (TEXT, 32)  # beyond a table's glimpse
+    line, count = (json.dumps(record), 128) if record else (TEXT, 64)  # beyond a table's glimpse
     held, _ = bytes_for_each(line, tmp_path / "input", count, command, models / model, "--input")
-    assert held < 300  # which is less than the line itself
+    assert held < 150  # keeping each input, and nothing else, takes over 300
 
 
 @pytest.mark.slow
