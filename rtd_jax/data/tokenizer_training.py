@@ -46,12 +46,7 @@ def train_tokenizer(
 
     With `read_again`, it is left to the caller's own pass to say how the sources were read.
     """
-    smallest = len(SPECIALS) + (256 if config.kind == "bpe" else 16)
-    if config.vocab_size < smallest:
-        raise UserError(
-            f"A {config.kind} vocabulary of {config.vocab_size} has no room for an alphabet. "
-            f"Set the vocabulary size to {smallest} or more."
-        )
+    _require_room(config)
     log = ReadLog()
     size = int(np.clip(SAMPLE_PER_ENTRY[config.kind] * config.vocab_size, *SAMPLE_LIMITS))
     sample = draw_sample((passage.text for passage in read_documents(sources, data, log)), size)
@@ -59,16 +54,29 @@ def train_tokenizer(
         log.report()
     if not sample:
         raise UserError(f"There is no text in {', '.join(map(str, sources))} to train on.")
-    train = {"wordpiece": _train_wordpiece, "bpe": _train_bpe, "unigram": _train_unigram}
-    backend = train[config.kind](sample, config)
-    # The mask takes the space before it, which is part of the token that it stands for.
-    backend.add_special_tokens([tokenizers.AddedToken("[MASK]", lstrip=True, special=True)])
-    name = f"{config.kind} of {backend.get_vocab_size():,} tokens"
-    tokenizer = Tokenizer(backend, ROLES, name)
+    tokenizer = train_on(sample, config)
     return tokenizer, {
         "kind": config.kind,
         **_measure(tokenizer, draw_sample(sample, REPORT_SAMPLE)),
     }
+
+
+def train_on(sample: list[str], config: TokenizerConfig) -> Tokenizer:
+    _require_room(config)
+    train = {"wordpiece": _train_wordpiece, "bpe": _train_bpe, "unigram": _train_unigram}
+    backend = train[config.kind](sample, config)
+    # The mask takes the space before it, which is part of the token that it stands for.
+    backend.add_special_tokens([tokenizers.AddedToken("[MASK]", lstrip=True, special=True)])
+    return Tokenizer(backend, ROLES, f"{config.kind} of {backend.get_vocab_size():,} tokens")
+
+
+def _require_room(config: TokenizerConfig) -> None:
+    smallest = len(SPECIALS) + (256 if config.kind == "bpe" else 16)
+    if config.vocab_size < smallest:
+        raise UserError(
+            f"A {config.kind} vocabulary of {config.vocab_size} has no room for an alphabet. "
+            f"Set the vocabulary size to {smallest} or more."
+        )
 
 
 def draw_sample(texts: Iterable[str], size: int) -> list[str]:

@@ -1,24 +1,33 @@
 """Fits a released model's tokenizer to a text, and says how its tokens spell the new ones."""
 
 import json
-import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import tokenizers
-from tokenizers import models
+from tokenizers import decoders, models
 
+from rtd_jax.data.new_tokens import (
+    BYTE,
+    CHINESE_WORD,
+    STEM,
+    NewTokens,
+    Pieces,
+    frequent_runs,
+    is_mark,
+    splits_chinese,
+    words_of,
+)
 from rtd_jax.data.tokenizer import Tokenizer
+from rtd_jax.data.tokenizer_training import JOINERS
 from rtd_jax.errors import UserError
 
 Rules = dict[str, Any]  # the contents of tokenizer.json
 
 RAREST_WORD = 10  # a word that occurs less often cannot teach much to an embedding of its own
-_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
-_SPACED_WORD = re.compile(r"▁[^\W\d_]+")
-_STEM = "q"  # stands for the text before a token. No common accent composes with it
 
 
 def trim(tokenizer: Tokenizer, used: np.ndarray) -> Tokenizer:
@@ -34,43 +43,54 @@ def trim(tokenizer: Tokenizer, used: np.ndarray) -> Tokenizer:
         kept, model["merges"] = _with_their_merges(model, tokens, kept)
     else:
         kept |= _alphabet(model, tokens)
-    return _rebuilt(tokenizer, rules, [token for token in tokens if token in kept], "trimmed")
+    tokens = [token for token in tokens if token in kept]
+    return _rebuilt(tokenizer, rules, tokens, f"{tokenizer.name}, trimmed")
 
 
-def extend(tokenizer: Tokenizer, texts: Sequence[str], most: int) -> Tokenizer:
-    """Adds the most frequent words of `texts` that are unknown, or are cut into pieces."""
+def extend(
+    tokenizer: Tokenizer, texts: Sequence[str], most: int, rarest: int = RAREST_WORD
+) -> Tokenizer:
+    """Adds up to `most` tokens, for what occurs `rarest` times or more in `texts`."""
     rules, tokens = _rules_and_tokens(tokenizer)
-    model, backend, known = rules["model"], tokenizer.backend, set(tokens)
-    counts: Counter[str] = Counter()
-    for run, count in Counter(run for text in texts for run in text.split()).items():
-        for word in _words(backend, " " + run):
-            # SentencePiece leaves punctuation on its word.
-            counts[found[0] if (found := _SPACED_WORD.match(word)) else word] += count
+    model, runs = rules["model"], frequent_runs(texts)
+    if _is_cut_at_marks(rules, runs):
+        rules["pre_tokenizer"] = _keeping_marks(rules["pre_tokenizer"])
+        tokenizer = _rebuilt(tokenizer, rules, tokens, tokenizer.name)
+    found = NewTokens(tokenizer, runs, rarest)
+    new = found.characters()[:most]
 
-    new: dict[str, list[str]] = {}
-    for word, count in sorted(counts.items(), key=lambda item: (-item[1], item[0])):
-        if count < RAREST_WORD or len(new) == most:
-            break
-        ids = [piece.id for piece in backend.model.tokenize(word)]
-        if word not in known and any(map(str.isalpha, tokenizer.decode(ids))):
-            new[word] = list(map(tokenizer.token, ids))
-
-    if model["type"] == "BPE":
-        model["ignore_merges"] = True  # a whole word is looked up before any merge is tried
-    if model["type"] == "Unigram":  # a word just beats its pieces, so no other text is cut anew
-        scores = dict(model["vocab"])
-        lowest = min(scores.values())
-        model["vocab"] += [
-            (word, max(lowest, sum(scores.get(x, 0) or lowest for x in pieces) + 0.01))
-            for word, pieces in new.items()
-        ]
-    return _rebuilt(tokenizer, rules, [*tokens, *new], "extended")
+    if model["type"] == "BPE":  # the new merges come last, so they only join the old tokens
+        merges = found.merges(most - len(new))
+        model["merges"] += merges
+        new += map(found.joined, merges)
+    else:
+        words = found.words(most - len(new))
+        if model["type"] == "Unigram":
+            model["vocab"] += _scored(model, {character: (character,) for character in new} | words)
+        elif found.longest_unspaced() > (limit := model["max_input_chars_per_word"]):
+            # WordPiece gives up on a longer word, which in Thai is an ordinary clause.
+            steps = [rules["pre_tokenizer"], _isolating(f".{{{limit}}}")]
+            rules["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [*filter(None, steps)]}
+        if splits_chinese(tokenizer.backend):  # added tokens are found before the text is split
+            flags = dict.fromkeys(
+                ("single_word", "lstrip", "rstrip", "normalized", "special"), False
+            )
+            chinese = filter(CHINESE_WORD.fullmatch, words)
+            rules["added_tokens"] += [{"content": word, **flags} for word in chinese]
+        new += words
+    tokens = list(dict.fromkeys(tokens + new))
+    return _rebuilt(tokenizer, rules, tokens, f"{tokenizer.name}, extended")
 
 
 def spellings(old: Tokenizer, new: Tokenizer) -> list[list[int]]:
     """For each id of `new`, the ids of `old` that spell its token."""
     ids, roles = old.backend.get_vocab(), {token: role for role, token in new.roles.items()}
     alike = old.config.kind == new.config.kind
+    # A new byte-level vocabulary may differ in case, which only the text of a token can bridge.
+    in_bytes = old.config.lowercase <= new.config.lowercase and all(
+        isinstance(each.backend.decoder, decoders.ByteLevel) for each in (old, new)
+    )
+    added = {token.content for token in new.backend.get_added_tokens_decoder().values()}
     inside = _inside_words(old.backend)
     stand_in = [old.vocabulary.mask_id if old.unk_id is None else old.unk_id]
 
@@ -80,9 +100,11 @@ def spellings(old: Tokenizer, new: Tokenizer) -> list[list[int]]:
             return [ids[old.roles[roles[token]]]]
         if token in ids and (alike or id in new.vocabulary.special_ids):
             return [ids[token]]
+        if in_bytes and token not in added:  # it may hold only part of a character
+            return [piece.id for piece in old.backend.model.tokenize(token)] or stand_in
         # After the stem, a token that continues a word joins it, and any other stands apart.
-        first, *others = _words(old.backend, _STEM + new.decode([id]))
-        rest = first.lower().find(_STEM) + 1
+        first, *others = words_of(old.backend, STEM + new.decode([id]))
+        rest = first.lower().find(STEM) + 1
         pieces = inside.tokenize(first[rest:]) if first[rest:] else []
         pieces += [piece for word in others for piece in old.backend.model.tokenize(word)]
         return [piece.id for piece in pieces] or stand_in
@@ -99,11 +121,42 @@ def mean_rows(table: np.ndarray, spelt: Sequence[Sequence[int]]) -> np.ndarray:
     return rows
 
 
-def _words(backend: tokenizers.Tokenizer, text: str) -> list[str]:
-    """What the tokenizer's model is given, a word at a time."""
-    text = backend.normalizer.normalize_str(text) if backend.normalizer else text
-    cutter = backend.pre_tokenizer
-    return [word for word, _ in cutter.pre_tokenize_str(text)] if cutter else [text]
+def _is_cut_at_marks(rules: Rules, runs: dict[str, int]) -> bool:
+    """Whether GPT-2's pattern, which ends a word at a combining mark, cuts many of these."""
+    cutter = rules["pre_tokenizer"] or {}
+    if cutter.get("type") != "ByteLevel" or not cutter["use_regex"]:
+        return False
+
+    def is_cut(run: str) -> bool:
+        return any(a.isalpha() and (is_mark(b) or b in JOINERS) for a, b in pairwise(run))
+
+    marked = (count for run, count in runs.items() if not run.isascii() and is_cut(run))
+    # A few stray accents are not worth the loss of RoBERTa's own class in transformers.
+    return sum(marked) > 0.01 * sum(runs.values())
+
+
+def _keeping_marks(byte_level: Rules) -> Rules:
+    """The same pre-tokenizer, except that a word goes on through its marks and joiners."""
+    word = rf" ?\p{{L}}[\p{{L}}\p{{M}}{JOINERS}]*"
+    pattern = rf"'s|'t|'re|'ve|'m|'ll|'d|{word}| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\s+(?!\S)|\s+"
+    space = {"type": "Metaspace", "replacement": " ", "prepend_scheme": "always", "split": False}
+    steps = [space] if byte_level["add_prefix_space"] else []
+    steps += [_isolating(pattern), byte_level | {"add_prefix_space": False, "use_regex": False}]
+    return {"type": "Sequence", "pretokenizers": steps}
+
+
+def _isolating(pattern: str) -> Rules:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def _scored(model: Rules, new: dict[str, Pieces]) -> list[tuple[str, float]]:
+    """A token just beats its pieces. None is below the lowest score, which prices the unknown."""
+    scores = dict(model["vocab"])
+    lowest = min(scores.values())
+    return [
+        (token, max(lowest, sum((scores.get(x) or lowest) + 0.01 for x in pieces) - 0.01))
+        for token, pieces in new.items()
+    ]
 
 
 def _inside_words(backend: tokenizers.Tokenizer) -> models.Model:
@@ -130,7 +183,7 @@ def _alphabet(model: Rules, tokens: Sequence[str]) -> set[str]:
         text = token.removeprefix(prefix) or token
         first = token[: len(token) - len(text) + 1]
         letters = {first, *(prefix + letter for letter in text[1:])}
-        return len(text) == 1 or not known.issuperset(letters) or bool(_BYTE.fullmatch(token))
+        return len(text) == 1 or not known.issuperset(letters) or bool(BYTE.fullmatch(token))
 
     needed = set(filter(is_needed, tokens))
     if model["type"] == "Unigram":  # the lowest score sets the price of an unknown character
@@ -164,7 +217,7 @@ def _rules_and_tokens(tokenizer: Tokenizer) -> tuple[Rules, list[str]]:
     return rules, sorted(ids, key=ids.__getitem__)
 
 
-def _rebuilt(old: Tokenizer, rules: Rules, tokens: Sequence[str], change: str) -> Tokenizer:
+def _rebuilt(old: Tokenizer, rules: Rules, tokens: Sequence[str], name: str) -> Tokenizer:
     """The tokenizer with these tokens, numbered in order."""
     model, ids = rules["model"], {token: id for id, token in enumerate(tokens)}
     if model["type"] == "Unigram":
@@ -183,4 +236,4 @@ def _rebuilt(old: Tokenizer, rules: Rules, tokens: Sequence[str], change: str) -
         for role in step.keys() & {"cls", "sep"}:
             step[role][1] = ids[old.token(step[role][1])]
     backend = tokenizers.Tokenizer.from_str(json.dumps(rules))
-    return Tokenizer(backend, old.roles, f"{old.name}, {change}", old.settings)
+    return Tokenizer(backend, old.roles, name, old.settings)

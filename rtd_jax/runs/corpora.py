@@ -4,6 +4,7 @@ import logging
 
 import numpy as np
 
+from rtd_jax.config.parsing import update
 from rtd_jax.config.settings import PretrainConfig
 from rtd_jax.data import preparing, tokenizer_training, transfer
 from rtd_jax.data.corpus import Corpus
@@ -11,6 +12,7 @@ from rtd_jax.data.order import TrainingBatches
 from rtd_jax.data.packing import Rows
 from rtd_jax.data.reading import ReadLog, read_documents
 from rtd_jax.data.tokenizer import Tokenizer
+from rtd_jax.data.transfer_choice import choose_transfer
 from rtd_jax.errors import UserError
 from rtd_jax.models.stored import StoredModel
 from rtd_jax.runs.prepare import (
@@ -30,26 +32,31 @@ _WORDS_SAMPLE = 50_000_000  # characters in which words are counted
 
 def new_corpora(
     run: Run, recipe: PretrainConfig, sources: list[str], model: StoredModel | None
-) -> tuple[list[Corpus], dict[str, float] | None]:
-    """The corpora and, if they were made for a model just now, how its tokenizer compares."""
+) -> tuple[PretrainConfig, list[Corpus], dict[str, float] | None]:
+    """The recipe, with `tokenizer.transfer` chosen if it was open, and the corpora.
+
+    If they were made for a model just now, also how its tokenizer compares.
+    """
     if corpora := open_corpora(sources):
         _check_prepared(corpora, recipe, sources, model)
-        return corpora, None
+        return recipe, corpora, None
 
-    def prepare() -> dict[str, float] | None:
+    def prepare() -> tuple[str, dict[str, float] | None]:
         tokenizer = load_tokenizer(recipe.tokenizer.source) if recipe.tokenizer.source else None
         if not model:
             prepare_for_run(sources, run.folder, recipe, tokenizer)
-            return None
+            return recipe.tokenizer.transfer, None
         texts = (each.text for each in read_documents(sources, recipe.data, ReadLog()))
         sample = tokenizer_training.draw_sample(texts, _WORDS_SAMPLE)
-        tokenizer = tokenizer or _transferred(model.tokenizer, sources, sample, recipe)
-        prepare_for_run(sources, run.folder, recipe, tokenizer)
+        change = recipe.tokenizer.transfer or _chosen(model.tokenizer, sample, recipe)
+        settled = update(recipe, {"tokenizer.transfer": change})
+        tokenizer = tokenizer or _transferred(model.tokenizer, sources, sample, settled)
+        prepare_for_run(sources, run.folder, settled, tokenizer)
         new = tokenizer or load_tokenizer(str(run.folder / "corpus"))
-        return _compare(model.tokenizer, new, sample, recipe.tokenizer.transfer)
+        return change, _compare(model.tokenizer, new, sample, change)
 
-    comparison = hosts.on_primary(prepare)
-    return _own_corpus(run), comparison
+    change, comparison = hosts.on_primary(prepare)
+    return update(recipe, {"tokenizer.transfer": change}), _own_corpus(run), comparison
 
 
 def resumed_corpora(run: Run, recipe: PretrainConfig, sources: list[str]) -> list[Corpus]:
@@ -96,6 +103,12 @@ def _check_prepared(
         f"Using the prepared corpus as it is, with its {tokenizer.vocabulary.size:,} "
         "kinds of token. Of the settings tokenizer.* and data.*, only data.weights applies."
     )
+
+
+def _chosen(old: Tokenizer, sample: list[str], recipe: PretrainConfig) -> str:
+    change, reason = choose_transfer(old, sample, recipe.tokenizer)
+    log.info(f"Taking tokenizer.transfer={change}, since {reason}.")
+    return change
 
 
 def _transferred(

@@ -78,7 +78,7 @@ def new_start(run: Run, request: Request[PretrainConfig], inputs: Inputs) -> Sta
         Networks({"model": model.network.spec}).require_positions(recipe.train.sequence_length)
 
     # The text, and the networks, in the same tokens.
-    corpora, comparison = new_corpora(run, recipe, inputs.sources, first)
+    recipe, corpora, comparison = new_corpora(run, recipe, inputs.sources, first)
     tokenizer = corpora[0].tokenizer
     model, generator = (x and with_tokenizer(x, tokenizer) for x in (model, generator))
     networks, weights = _networks(recipe, tokenizer, model, generator)
@@ -136,16 +136,24 @@ def _load(recipe: PretrainConfig, inputs: Inputs) -> list[StoredModel | None]:
 
 
 def _with_transfer(request: Request[PretrainConfig], inputs: Inputs) -> Request[PretrainConfig]:
-    """What becomes of the model's vocabulary, where the recipe leaves that open."""
+    """What becomes of the model's vocabulary, where that is open and the text need not decide."""
     settings = request.config.tokenizer
     if not (inputs.model or inputs.generator) and settings.transfer != "keep":
         raise UserError(
             "This recipe adapts a released model: name one with --init MODEL. To train from "
             "scratch, use a recipe such as tiny, in which tokenizer.transfer is keep."
         )
-    usual = "replace" if settings.source else "keep" if is_corpus(inputs.sources[0]) else "extend"
-    config = update(request.config, {"tokenizer.transfer": settings.transfer or usual})
-    return replace(request, config=config)
+    if settings.transfer:
+        return request
+    if settings.source:
+        implied = "replace"
+    elif is_corpus(inputs.sources[0]):
+        implied = "keep"
+    elif "tokenizer.new_words" in request.given:
+        implied = "extend"
+    else:
+        return request
+    return replace(request, config=update(request.config, {"tokenizer.transfer": implied}))
 
 
 def _networks(
