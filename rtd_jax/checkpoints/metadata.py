@@ -86,7 +86,7 @@ class TaskSpec:
     """How a fine-tuned model reads its inputs and decodes its outputs."""
 
     # What validation data settles for one set of weights. Each checkpoint has its own.
-    FITTED: ClassVar = ("no_answer_threshold", "threshold")
+    FITTED: ClassVar = ("no_answer_threshold", "threshold", "output_temperature", "lift")
 
     name: str
     sequence_length: int
@@ -102,6 +102,12 @@ class TaskSpec:
     target_mean: float = 0.0
     target_scale: float = 1.0
 
+    # Probabilities come from (the network's logits + lift × rarity) / output_temperature.
+    calibrates: bool = False  # whether training fits the temperature
+    output_temperature: float = 1.0
+    rarity: tuple[float, ...] = ()  # of each label, if one is rare
+    lift: float = 0.0
+
     # By how much an answer must beat "no answer". With None, there is always an answer.
     no_answer_threshold: float | None = None
 
@@ -113,7 +119,7 @@ class TaskSpec:
 
     pooling: Pooling | None = None
     temperature: float = 0.1
-    keeps_all_rows: bool = False  # even those that lack a text
+    keeps_all_rows: bool = False  # even those that lack a text, or are held out too
 
 
 @dataclass(frozen=True)
@@ -131,7 +137,7 @@ class Metadata:
     carried: Carried = field(default_factory=Carried)
     obstacle: str | None = None  # the part of its vectors or predictions that we do not compute
     steps: int | None = None  # of the whole run
-    best_step: int | None = None  # for the report, once a run that keeps its best has ended
+    best_step: int | None = None  # once a run that keeps its best has ended
     given_tokenizer: bool = False  # so `tokenizer.*` describes it, and did not make it
     embeddings: Sharing = "shared"  # among a pre-training run's networks
     vocabulary: dict[str, int | float] | None = (

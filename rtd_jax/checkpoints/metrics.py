@@ -14,6 +14,8 @@ MetricsLine = dict[str, Any]
 
 # Is true in a held-out line, or in a result, whose figures are not from held-out data after all.
 ON_TRAINING_DATA = "on_training_data"
+# Is true there if the model gives every example the same prediction.
+CONSTANT = "constant_prediction"
 
 _LINES = "metrics.jsonl"
 _PUBLISH_SECONDS = 60  # an object store cannot append, so both files are uploaded whole

@@ -74,6 +74,20 @@ class Checkpoints:
             self._clear_unfinished()
         return sound
 
+    def rewind_to_sound_best(self) -> None:
+        """Sets aside a damaged best step and all after it, so that it is trained again."""
+        while (latest := self.latest_sound(tidy=True)) is not None:
+            best = self.best(latest)
+            if best is None or best == latest or not (fault := self._fault(best)):
+                return
+            log.warning(
+                f"Checkpoint {best}, which scored best, is damaged: {fault}. It is set aside with "
+                "all later ones, and those steps are trained again."
+            )
+            for step in reversed(self.steps()):
+                if step >= best:
+                    self._set_aside(step)
+
     def require_sound(self, step: int) -> None:
         if step not in (steps := self.steps()):
             kept = ", ".join(map(str, steps)) or "none"

@@ -16,6 +16,7 @@ _CHANGED_DEFAULTS = (
     "train.attention_dropout",
     "train.keep_best",
 )
+_CHANGED_IN_FINETUNING = ("train.sequence_length",)
 _GUESSED = ("data.encoding", "data.quotes", "data.ignore_fields", "data.decimal")
 
 
@@ -78,7 +79,8 @@ def _from_1(stored: dict[str, Any], workdir: Folder) -> None:
 def _from_2(stored: dict[str, Any]) -> None:
     """Format 2 did not say which settings the user gave, nor what its readers had guessed."""
     values = dict(flatten(stored["config"]))
-    stored["given"] = [key for key in values if key not in _CHANGED_DEFAULTS]
+    changed = _CHANGED_DEFAULTS + (_CHANGED_IN_FINETUNING if stored["kind"] == "finetune" else ())
+    stored["given"] = [key for key in values if key not in changed]
     stored["unknown"] = [key for key in _GUESSED if values.get(key) in (None, "auto")]
     notes = stored["notes"]  # and it kept only a sentence encoder's default prompt
     for pooling in (notes.get("pooling"), (notes.get("task") or {}).get("pooling")):

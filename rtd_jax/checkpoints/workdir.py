@@ -1,7 +1,7 @@
 """A run's folder, and the record in it that says what the run is."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
@@ -43,6 +43,12 @@ class RunRecord:
     notes: Metadata
     given: tuple[str, ...] = ()  # the settings that were the user's own
     unknown: tuple[str, ...] = ()  # those that were not recorded, and so a resume may give
+
+    # Of a fine-tuning run.
+    patience: int | None = None  # how many steps without a better epoch end it
+    left_out: tuple[int, ...] = ()  # the training examples that are held out too, by their index
+    # Once it has ended, the "test" and the "validation" scores of each seed, its own first.
+    scores: dict[str, list[dict[str, float]]] = field(default_factory=dict)
 
 
 def encoder_among(networks: Mapping[str, Spec]) -> Spec:

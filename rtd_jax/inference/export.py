@@ -11,7 +11,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from rtd_jax.checkpoints.metrics import ON_TRAINING_DATA
+from rtd_jax.checkpoints.metrics import CONSTANT, ON_TRAINING_DATA
 from rtd_jax.config.parsing import flatten
 from rtd_jax.config.settings import PretrainConfig
 from rtd_jax.data.tokenizer import Tokenizer
@@ -135,6 +135,10 @@ def _description(stored: StoredModel, spec: NetworkSpec, parameters: int) -> Des
         log.info(remarks[-1])
     if commit := stored.metadata.hub_commit:
         remarks.append(f"It descends from `{stored.metadata.hub_name}@{commit}`.")
+    if task and spec.problem_type == "multi_label_classification":
+        remarks.append(f"A text has each label whose probability is above {task.spec.threshold:g}.")
+    if stored.run and stored.run.metrics and stored.run.metrics[-1].get(CONSTANT):
+        remarks.append("**It has learned nothing:** all validation examples get one prediction.")
     if stored.run and stored.run.shortfall:
         remarks.append(f"**Its training is unfinished:** it stopped at {stored.run.shortfall}.")
     return Description(
@@ -170,6 +174,7 @@ def _provenance(stored: StoredModel, *, generator: bool) -> Provenance | None:
         for key, value in flatten(asdict(config))
         if key.endswith("dropout") or not key.startswith(tuple(unused))
     }
+    is_the_model = run.step == (notes.steps if notes.best_step is None else notes.best_step)
     return Provenance(
         method=method,
         step=run.step,
@@ -177,6 +182,7 @@ def _provenance(stored: StoredModel, *, generator: bool) -> Provenance | None:
         metrics=heldout[-1] if heldout else {},
         continues=bool(base),
         flatters=bool(heldout and heldout[-1].get(ON_TRAINING_DATA)) or on_itself,
+        scores=run.record.scores if is_the_model else {},
     )
 
 

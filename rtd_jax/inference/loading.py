@@ -89,7 +89,9 @@ def stored_networks(folder: Folder, record: RunRecord) -> Networks:
     return Networks(specs, record.notes.embeddings)
 
 
-def _steps_to_load(folder: Folder, checkpoints: Checkpoints, step: int | None) -> tuple[int, int]:
+def _steps_to_load(
+    folder: Folder, record: RunRecord, checkpoints: Checkpoints, step: int | None
+) -> tuple[int, int]:
     """The step that was named, or else the best, or else the latest. And the latest."""
     if step is not None:
         checkpoints.require_sound(step)
@@ -98,17 +100,20 @@ def _steps_to_load(folder: Folder, checkpoints: Checkpoints, step: int | None) -
         raise UserError(f"The run in {folder} has no checkpoint yet. Let it train for longer.")
     if (best := checkpoints.best(latest)) is None:
         return latest, latest
+    best = max(best, record.notes.best_step or 0)  # a later one may have been lost
     try:
         checkpoints.require_sound(best)
     except UserError as error:
-        log.warning(f"{error} That step scored best. Using step {latest}.")
-        return latest, latest
+        raise UserError(
+            f"{error} That step scored best, and is the model. Run the same `rtd finetune` to "
+            f"train it again, or name another step, as in {folder}/checkpoints/{latest}."
+        ) from None
     return best, latest
 
 
 def _load_workdir(folder: Folder, named_step: int | None = None) -> StoredModel:
     record, checkpoints = read_record(folder), Checkpoints(folder / "checkpoints")
-    step, latest = _steps_to_load(folder, checkpoints, named_step)
+    step, latest = _steps_to_load(folder, record, checkpoints, named_step)
     networks, params = stored_networks(folder, record), checkpoints.read(step, "params")
     tokenizer = Tokenizer.load((folder / "tokenizer").pull_all(), str(folder))
     if tokenizer.fingerprint != record.inputs.get("tokenizer", tokenizer.fingerprint):

@@ -62,7 +62,7 @@ def _predicting_task(stored: StoredModel) -> Task:
 
 def in_target_units(stored: StoredModel) -> StoredModel:
     """The same model, whose logits need no scaling to be its predictions."""
-    if not (stored.run and stored.metadata.task and (task := task_of(stored))):
+    if not (stored.metadata.task and (task := task_of(stored))):
         return stored
     spec, params = task.head.in_target_units(stored.network.params)
     network = replace(stored.network, params=params)

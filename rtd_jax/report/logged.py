@@ -1,7 +1,8 @@
 """What a line of metrics.jsonl holds, told by the form of its keys: a new figure needs no entry."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from statistics import median, stdev
 from typing import Any
 
 BASELINE = "constant_guess_loss"  # which the discriminator's loss is held against; it is no term
@@ -13,6 +14,9 @@ DIAGNOSTICS = (
     "recall",
     "threshold",
     "no_answer_threshold",
+    "output_temperature",
+    "lift",
+    "log_likelihood",
     "learning_rate",
     "gradient_norm",
     "tokens_per_second",
@@ -27,11 +31,18 @@ def figures_of(line: Mapping[str, Any]) -> dict[str, float]:
     }
 
 
+def over_seeds(seeds: Sequence[Mapping[str, float]], name: str) -> tuple[float, float] | None:
+    """A score's median and standard deviation, where several seeds have it."""
+    values = [seed[name] for seed in seeds if name in seed]
+    return (median(values), stdev(values)) if len(values) > 1 else None
+
+
 def importance(name: str) -> tuple[bool, ...]:
     """Sorts scores before the loss's terms, their accuracies, their total and the diagnostics."""
     return (
         name in DIAGNOSTICS,
         name == "loss",
+        name == "mean_confidence",
         name.endswith("_accuracy"),
         name.endswith("_loss"),
         name != "random_swap_auc",  # leads, since it alone compares between runs

@@ -5,8 +5,10 @@ close the fence. Only a hub name reaches the YAML header.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+
+from rtd_jax.report.logged import DIAGNOSTICS, importance, label, over_seeds
 
 # These say where and how a run was carried out, not what it learned.
 _LEFT_OUT = ("checkpoint.", "log.", "profile.", "parallel.", "hardware.", "data.tfds_dir")
@@ -47,6 +49,8 @@ class Provenance(NamedTuple):
     metrics: dict[str, Any]  # the last held-out line, if there is one
     continues: bool  # from another model, whose path stays private
     flatters: bool  # the last figures are on training data
+    # A fine-tuned model's "test" and "validation" scores for each seed, its own first.
+    scores: Mapping[str, Sequence[Mapping[str, float]]]
 
 
 def model_card(model: Description, run: Provenance | None) -> str:
@@ -56,6 +60,7 @@ def model_card(model: Description, run: Provenance | None) -> str:
         f"tags:\n- {model.family}\n- rtd-jax\n---",
         f"# {model.class_name}",
         model.summary,
+        *([_score_table(run)] if run and run.scores else []),
         f"```python\nfrom transformers import AutoTokenizer, {model.class_name}\n\n"
         'tokenizer = AutoTokenizer.from_pretrained("path/to/this/model")\n'
         f'model = {model.class_name}.from_pretrained("path/to/this/model")\n```',
@@ -69,6 +74,27 @@ def model_card(model: Description, run: Provenance | None) -> str:
         else ["Written by rtd_jax, which has no record of its training."]
     )
     return "\n\n".join(sections) + "\n"
+
+
+def _score_table(run: Provenance) -> str:
+    """This model's scores, the test file's first, each beside those of all seeds."""
+
+    def cell(seeds: Sequence[Mapping[str, float]], name: str) -> str:
+        own = f"{seeds[0][name]:.4g}" if name in seeds[0] else ""
+        if not (found := over_seeds(seeds, name)):
+            return own
+        return f"{own} ({found[0]:.4g} ± {found[1]:.2g} over {len(seeds)} seeds)"
+
+    titles = {"test": "Test", "validation": "Training data" if run.flatters else "Validation"}
+    splits = [split for split in titles if split in run.scores]
+    names = sorted(run.scores[splits[0]][0], key=importance)
+    rows = [["Score", *map(titles.__getitem__, splits)], ["---"] * (1 + len(splits))]
+    rows += [
+        [label(name), *(cell(run.scores[split], name) for split in splits)]
+        for name in names
+        if name not in DIAGNOSTICS
+    ]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def _training(run: Provenance, base_model: str | None) -> list[str]:

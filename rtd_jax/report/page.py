@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from rtd_jax.report.logged import BASELINE, DIAGNOSTICS, figures_of, importance, label
+from rtd_jax.report.logged import BASELINE, DIAGNOSTICS, figures_of, importance, label, over_seeds
 from rtd_jax.report.run_view import RunView, finite
 from rtd_jax.report.terminal import decimals, plain
 
@@ -45,6 +45,7 @@ def _template() -> jinja2.Template:
     )
     templates.filters |= {"heading": _heading, "spelt": _spelt}
     templates.globals |= {"confusion": _confusion, "headlines": _headlines, "speed": _speed}
+    templates.globals |= {"seeds_note": _seeds_note}
     return templates.get_template("page.html")
 
 
@@ -54,6 +55,12 @@ def _headlines(line: Mapping[str, Any]) -> list[str]:
     if any(name.endswith("_loss") for name in names):
         names = [name for name in names if name != "loss" and not name.endswith("_accuracy")]
     return sorted(names, key=importance)
+
+
+def _seeds_note(seeds: Sequence[Mapping[str, float]], name: str) -> str:
+    if not (found := over_seeds(seeds, name)):
+        return ""
+    return f"{_spelt(found[0])} ± {_spelt(found[1])} over {len(seeds)} seeds"
 
 
 def _confusion(cells: Sequence[Mapping[str, Any]]) -> tuple[dict[Label, dict[Label, int]], bool]:

@@ -26,6 +26,8 @@ class RunView:
     sentences: Sequence[Sequence[Token]]
     analysis: Mapping[str, Any] = field(default_factory=dict)  # of a fine-tuned model's mistakes
     best_step: int | None = None  # which is the model, in a run that keeps its best
+    # A finished fine-tuning run's "test" and "validation" scores for each seed, its own first.
+    scores: Mapping[str, Sequence[Mapping[str, float]]] = field(default_factory=dict)
 
     @property
     def result(self) -> Mapping[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from rtd_jax.checkpoints.analysis import write_analysis
 from rtd_jax.checkpoints.metadata import TaskSpec
-from rtd_jax.checkpoints.metrics import MetricsLine, without_nan
+from rtd_jax.checkpoints.metrics import CONSTANT, MetricsLine, without_nan
 from rtd_jax.checkpoints.saving import Checkpoints
 from rtd_jax.checkpoints.workdir import RunRecord, write_record
 from rtd_jax.config.parsing import flatten, update
@@ -19,10 +19,17 @@ from rtd_jax.inference.loading import load_model
 from rtd_jax.models.catalog import spec_to_json
 from rtd_jax.models.stored import ModelLike
 from rtd_jax.runs.prepare import Sources
-from rtd_jax.runs.report import leaving_report
 from rtd_jax.runs.run import Plan, Run, has_begun, open_run, protect_inputs
 from rtd_jax.runs.task_data import TaskFiles
-from rtd_jax.runs.task_results import Result, course_of, further_results, over_seeds
+from rtd_jax.runs.task_results import (
+    Result,
+    course_of,
+    further_results,
+    headline,
+    judge_constant,
+    keep_scores,
+    over_seeds,
+)
 from rtd_jax.runs.task_scores import Scored
 from rtd_jax.runs.task_start import TaskStart, new_start, resumed_start
 from rtd_jax.storage.folder import Folder, Location
@@ -46,8 +53,9 @@ def finetune(
 
     Data may be paths, or records, a DataFrame or a Dataset. `workdir` becomes a model, which is
     that of the best epoch, and the same call resumes an interrupted run. Predictions for `test`
-    are written under it. `settings` changes the task's defaults. With several `train.seeds`, the
-    scores are medians, and `workdir` is the model of the first seed.
+    are written under it and, if it has labels, its scores are given under "test". `settings`
+    changes the task's defaults. With several `train.seeds`, the scores are medians, and `workdir`
+    is the model of the first seed.
 
     >>> import rtd_jax
     >>> reviews = tmp_path / "reviews.csv"
@@ -61,7 +69,7 @@ def finetune(
     """
     changes, kind, folder = _changes(settings), task_kind(task), Folder(workdir)
     source = load_model(model)
-    defaults = update(default_config(task, source.network.spec), kind.defaults_for(source.metadata))
+    defaults = default_config(task, source.network.spec, source.metadata)
     request = Request(update(defaults, changes), tuple(changes))
     with (
         as_sources(train, "train", kind.reader.tuple_fields) as training,
@@ -81,7 +89,11 @@ def finetune(
     for seed in range(first, first + start.config.train.seeds):
         with open_run((folder if seed == first else folder / f"seeds/{seed}").location) as run:
             results.append(_train(run, start, seed))
-    return results[0] | {"task": task, "data": start.data.counts} | over_seeds(results)
+    if len(results) > 1:
+        with open_run(folder.location):
+            hosts.on_primary(lambda: keep_scores(folder, start.data, results))
+    result = results[0] | {"task": task, "data": start.data.counts} | over_seeds(results)
+    return headline(start.data, result) | result
 
 
 def _changes(settings: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -104,17 +116,26 @@ class _Validation:
     def __call__(self, params: Params) -> MetricsLine:
         data, forward = self._start.data, self._start.forward(params)
         self.scored = Scored.of(data.task, forward, self.cases, calibrate=True)
-        return self.scored.scores | self.scored.fitted | data.remark(self._source)
+        remarks = self.scored.remark() | data.remark(self._source)
+        return self.scored.scores | self.scored.fitted | remarks
 
 
 def _plan(run: Run, start: TaskStart, seed: int, validation: _Validation) -> Plan:
     task, trainer, batches = start.data.task, start.trainer, start.batches
     # Each folder holds the run of one seed, so more seeds can be added later.
     config = update(start.config, {"seed": seed, "train.seeds": 1})
-    notes = replace(run.record.notes if run.record else start.notes, steps=trainer.steps)
     record = RunRecord(
-        config, {"model": spec_to_json(start.network)}, start.inputs, notes, start.given
+        config,
+        {"model": spec_to_json(start.network)},
+        start.inputs,
+        replace(start.notes, steps=trainer.steps),
+        start.given,
+        patience=start.patience,
+        left_out=start.data.left_out,
     )
+    if earlier := run.record:
+        steps = earlier.notes.steps if start.patience else trainer.steps  # it may have ended early
+        record = replace(record, notes=replace(earlier.notes, steps=steps), scores=earlier.scores)
 
     def batch(step: int, rows: slice) -> Batch:
         return Batch(*(part[rows] for part in batches.batch(seed, step, trainer.rows)))
@@ -129,6 +150,7 @@ def _plan(run: Run, start: TaskStart, seed: int, validation: _Validation) -> Pla
         max_skipped_steps=config.train.max_skipped_steps,
         tokens_per_step=batches.tokens_per_step,
         keep_best_by=task.scorer.best_by if config.train.keep_best else None,
+        patience=start.patience,
         evaluates_first=task.scorer.scores_before_training,
         fitted=TaskSpec.FITTED,
     )
@@ -138,26 +160,32 @@ def _plan(run: Run, start: TaskStart, seed: int, validation: _Validation) -> Pla
 def _train(run: Run, start: TaskStart, seed: int) -> Result:
     folder, trainer, validation = run.folder, start.trainer, _Validation(start)
     plan = _plan(run, start, seed, validation)
+    checkpoints = Checkpoints(folder / "checkpoints")
+    hosts.on_primary(checkpoints.rewind_to_sound_best)
     state, scores = run.train(plan)
 
     # From here on, the model is that of the best epoch.
-    checkpoints, params = Checkpoints(folder / "checkpoints"), state.params
-    best = hosts.on_primary(lambda: checkpoints.best(trainer.steps))
-    if best not in (None, trainer.steps):
+    last, params = scores["step"], state.params
+    best = hosts.on_primary(lambda: checkpoints.best(last))
+    if best not in (None, last):
         hosts.on_primary(lambda: checkpoints.require_sound(best))
         params = trainer.layout.place(checkpoints.read(best, "params"))
-        scores = {"step": trainer.steps} | without_nan(validation(params))
-    scored = validation.scored
+        scores = {"step": last} | without_nan(validation(params))
+    scored, further = validation.scored, {}
+    if len(start.data.validation) > 1 or start.data.test:
+        further = further_results(scored.task, start.forward(params), start.data, folder)
 
     def conclude() -> Result:
-        write_record(folder, replace(plan.record, notes=replace(plan.record.notes, best_step=best)))
-        with leaving_report(folder):
-            if analysis := scored.analysis():
-                write_analysis(folder, analysis)
-        epoch = best and best // start.batches.steps_per_epoch
-        return course_of(folder, scored, start.config.train.epochs, epoch)
+        notes = replace(plan.record.notes, best_step=best, steps=last)
+        kept = plan.record.scores if notes == plan.record.notes else {}  # of the same model
+        write_record(folder, replace(plan.record, notes=notes, scores=kept))
+        if analysis := scored.analysis():
+            write_analysis(folder, analysis)
+        keep_scores(folder, start.data, [scores | further])
+        epochs, per_epoch = start.config.train.epochs, start.batches.steps_per_epoch
+        return course_of(folder, scored, epochs, last // per_epoch, best and best // per_epoch)
 
-    result = {"workdir": str(folder), "seed": seed} | scores | hosts.on_primary(conclude)
-    if len(start.data.validation) > 1 or start.data.test:
-        result |= further_results(scored.task, start.forward(params), start.data, folder)
+    result = {"workdir": str(folder), "seed": seed} | scores | hosts.on_primary(conclude) | further
+    if scores.get(CONSTANT):  # which a user who gave the epochs may expect, as of a quick trial
+        judge_constant(scored, folder, fails=bool(start.patience) and seed == start.config.seed)
     return result

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from rtd_jax.checkpoints.analysis import read_analysis
-from rtd_jax.checkpoints.metrics import ON_TRAINING_DATA, MetricsLine, read_metrics
+from rtd_jax.checkpoints.metrics import CONSTANT, ON_TRAINING_DATA, MetricsLine, read_metrics
 from rtd_jax.checkpoints.workdir import RunRecord, encoder_among, is_workdir, kind_of, read_record
 from rtd_jax.config.parsing import flatten
 from rtd_jax.config.settings import FinetuneConfig, PretrainConfig
@@ -103,7 +103,7 @@ def _read_run(folder: Folder, name: str) -> RunView:
     starts = ("init", "init_generator") if kind_of(record.config) == "pretrain" else ("base_model",)
     start = {key: getattr(record.notes, key) for key in starts}
     settings = dict(flatten(asdict(record.config) | start | {"inputs": record.inputs}))
-    return RunView(
+    view = RunView(
         name,
         facts,
         finished,
@@ -114,7 +114,12 @@ def _read_run(folder: Folder, name: str) -> RunView:
         sentences,
         analysis,
         record.notes.best_step,
+        record.scores if finished else {},
     )
+    if view.result.get(CONSTANT):
+        constant = "The model has learned nothing: it gives every example the same prediction."
+        return replace(view, warnings=[constant, *warnings])
+    return view
 
 
 def _course(
@@ -133,11 +138,15 @@ def _course(
         task = record.notes.task.name  # type: ignore[union-attr]
         work, unit, planned = f"fine-tuning for {task}", "epochs", config.train.epochs
         done = sum(line.get("split") == "heldout" and line["step"] > 0 for line in lines)
-        defaults = asdict(default_config(task, spec_from_json(network)))
+        defaults = asdict(default_config(task, spec_from_json(network), record.notes))
     layers = network["layers"]
     shape = f"{layers} layer{'s' * (layers != 1)} of width {network['width']}"
     facts = [work, shape, f"{done:,} of {planned:,} {unit}"]
-    return facts, done >= planned, dict(flatten(defaults))
+    stalled = (
+        done < planned and record.patience and lines and lines[-1]["step"] == record.notes.steps
+    )
+    facts += ["ended when it no longer improved"] if stalled else []
+    return facts, bool(stalled) or done >= planned, dict(flatten(defaults))
 
 
 def _warnings(lines: Sequence[MetricsLine]) -> list[str]:

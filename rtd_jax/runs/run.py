@@ -146,7 +146,8 @@ class Run:
 
     def _announce_resume(self, job: TrainingJob, step: int) -> None:
         steps = job.trainer.steps
-        log.info(f"Resuming from step {step}." if step < steps else "This run is complete.")
+        end = (job.patience and self.record and self.record.notes.steps) or steps
+        log.info(f"Resuming from step {step}." if step < end else "This run is complete.")
         earlier = self.record and self.record.config
         planned = earlier.train.steps if isinstance(earlier, PretrainConfig) else steps
         if planned != steps:

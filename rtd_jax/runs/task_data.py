@@ -20,6 +20,8 @@ from rtd_jax.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
+_NEARLY_ALL = 0.9
+
 
 class TaskFiles(NamedTuple):
     train: str
@@ -33,26 +35,54 @@ class TaskData:
     training: list[list[EncodedExample]]  # and then the same with pairs swapped, if they are
     validation: dict[str, list[EncodedExample]]  # by source
     test: dict[str, list[EncodedExample]]
-    counts: dict[str, dict[str, int]]  # each source's `examples`, and how many were `truncated`
-    trained_on: set[str]  # the validation and test sources that are mostly training examples
+    # Each source's `examples`, how many were `truncated`, and any `left_out` or `in_training`.
+    counts: dict[str, dict[str, int]]
+    trained_on: set[str]  # the validation and test sources that are training data
+    left_out: tuple[int, ...]  # the indices of the training examples that are held out too
 
     def remark(self, source: str) -> dict[str, Any]:
         """What a source's scores must say of themselves."""
         return {ON_TRAINING_DATA: True} if source in self.trained_on else {}
 
 
-def new_task_data(task: Task, config: TaskConfig, files: TaskFiles) -> TaskData:
+def new_task_data(
+    task: Task, config: TaskConfig, files: TaskFiles, *, fits_length: bool = False
+) -> TaskData:
     """The training file settles the task's columns, its labels and the rest of its spec."""
     examples, spec = read_examples(task.reader.read_training, files.train, config)
-    spec, labels = replace(task, spec=spec).reader.fit(examples)
-    return _encoded(replace(task, spec=spec, labels=labels), examples, config, files)
+    unfitted = replace(task, spec=spec)
+    task = _fitted(unfitted, examples)
+    task.reader.refuse_slips(examples)
+    held_out = _read_held_out(task, config, files)
+    if left_out := _held_out_too(task, examples, held_out):
+        examples = _without(examples, left_out)
+        task = _fitted(unfitted, examples)
+    if fits_length:
+        task = replace(
+            task, spec=replace(task.spec, sequence_length=task.head.length_for(examples))
+        )
+    data = _encoded(task, examples, held_out, left_out, config, files)
+    _check_unknown_tokens(files.train, data.training[0], task.tokenizer)
+    # Training data would only teach the model to be surer still.
+    spec = replace(task.spec, calibrates=files.validation[0] not in data.trained_on)
+    return replace(data, task=replace(task, spec=spec))
 
 
-def resumed_task_data(task: Task, config: TaskConfig, files: TaskFiles) -> TaskData:
+def resumed_task_data(
+    task: Task, config: TaskConfig, files: TaskFiles, left_out: tuple[int, ...]
+) -> TaskData:
     """The spec stays. The labels are found again, to be compared with those of the run."""
     examples, spec = read_examples(task.reader.read_training, files.train, config)
-    _, labels = task.reader.fit(examples)
-    return _encoded(replace(task, spec=spec, labels=labels), examples, config, files)
+    kept = _without(examples, left_out)
+    task = replace(task, spec=spec, labels=task.reader.fit(kept)[1])
+    held_out = _read_held_out(task, config, files)
+    if late := sorted(set(_held_out_too(task, examples, held_out)) - set(left_out)):
+        raise UserError(
+            f"This run has trained on {len(late):,} example(s) of a validation or test file that "
+            f"it did not begin with, first at {examples[late[0]].origin}. Remove them from that "
+            "file, or choose another --workdir."
+        )
+    return _encoded(task, kept, held_out, left_out, config, files)
 
 
 def read_examples(
@@ -69,49 +99,98 @@ def read_examples(
     return examples, spec
 
 
-def _encoded(task: Task, examples: list[Example], config: TaskConfig, files: TaskFiles) -> TaskData:
+def _fitted(task: Task, examples: list[Example]) -> Task:
+    spec, labels = task.reader.fit(examples)
+    return replace(task, spec=spec, labels=labels)
+
+
+def _read_held_out(task: Task, config: TaskConfig, files: TaskFiles) -> dict[str, list[Example]]:
+    _require_distinct_outputs(task.spec.name, files.test)
+    held_out = {}
+    for source in dict.fromkeys([*files.validation, *files.test]):
+        labelled = source in files.validation
+        found, _ = read_examples(task.reader.read, source, config, labelled=labelled)
+        if not labelled and all(task.reader.is_placeholder(each.target) for each in found):
+            found = [each._replace(target=None) for each in found]
+        held_out[source] = found
+    return held_out
+
+
+def _scored_identities(task: Task, examples: list[Example]) -> list[tuple[str, ...]]:
+    return list(filter(None, (task.reader.identity(x) for x in examples if x.target is not None)))
+
+
+def _held_out_too(
+    task: Task, examples: list[Example], held_out: dict[str, list[Example]]
+) -> tuple[int, ...]:
+    """The training examples that would flatter a score.
+
+    A source that would leave next to none is the training data itself, and takes none away.
+    """
+    if task.spec.keeps_all_rows or task.spec.name in GLUE:
+        return ()
+    identities, found = list(map(task.reader.identity, examples)), set[int]()
+    for others in held_out.values():
+        theirs = set(_scored_identities(task, others))
+        more = found | {index for index, each in enumerate(identities) if each in theirs}
+        if len(more) < _NEARLY_ALL * len(examples):
+            found = more
+    return tuple(sorted(found))
+
+
+def _without(examples: list[Example], indices: tuple[int, ...]) -> list[Example]:
+    unwanted = set(indices)
+    return [example for index, example in enumerate(examples) if index not in unwanted]
+
+
+def _encoded(
+    task: Task,
+    examples: list[Example],
+    held_out: dict[str, list[Example]],
+    left_out: tuple[int, ...],
+    config: TaskConfig,
+    files: TaskFiles,
+) -> TaskData:
     counts: dict[str, dict[str, int]] = {}
 
     def encode(source: str, examples: list[Example]) -> list[EncodedExample]:
         cases = task.head.encode(examples)
         cut = report_truncation(cases, task.spec.sequence_length)
-        counts[source] = {"examples": len(cases), "truncated": cut}
+        counts.setdefault(source, {"examples": len(cases), "truncated": cut})
         return cases
 
-    def held_out(source: str, labelled: bool) -> list[EncodedExample]:
-        found, _ = read_examples(task.reader.read, source, config, labelled=labelled)
-        if not labelled and all(task.reader.is_placeholder(each.target) for each in found):
-            found = [each._replace(target=None) for each in found]
-        return encode(source, found)
-
-    _require_distinct_outputs(task.spec.name, files.test)
     if config.swap_pairs and len(task.spec.text_fields) != 2:
         raise UserError("data.swap_pairs is for tasks on pairs of texts. Leave it at False.")
     _describe(task, examples[0])
     versions = [encode(files.train, examples)]
     if config.swap_pairs:
         versions.append(task.head.encode([x._replace(texts=x.texts[::-1]) for x in examples]))
-    _warn_of_unknown_tokens(files.train, versions[0], task.tokenizer)
-    validation = {source: held_out(source, True) for source in files.validation}
-    test = {source: held_out(source, False) for source in files.test}
-    trained_on = _trained_on(task, files.train, examples, validation | test)
-    return TaskData(task, versions, validation, test, counts, trained_on)
+    if left_out:
+        counts[files.train]["left_out"] = len(left_out)
+        log.info(
+            f"Left {len(left_out):,} example(s) of {files.train} out of training, since a "
+            "validation or test file has them too."
+        )
+
+    seen, cases, trained_on = set(map(task.reader.identity, examples)), {}, set()
+    for source, others in held_out.items():
+        cases[source] = encode(source, others)
+        shared = [each for each in _scored_identities(task, others) if each in seen]
+        if 2 * len(shared) > len(others) or 2 * len(set(shared)) > len(seen):
+            trained_on.add(source)
+            _warn_of_flattery(source, len(shared), len(others), files.train)
+        elif shared:  # as in GLUE, which keeps its published splits
+            counts[source]["in_training"] = len(shared)
+    validation, test = ({x: cases[x] for x in each} for each in (files.validation, files.test))
+    return TaskData(task, versions, validation, test, counts, trained_on, left_out)
 
 
-def _trained_on(
-    task: Task, train: str, examples: list[Example], held_out: dict[str, list[EncodedExample]]
-) -> set[str]:
-    seen, sources = {example.texts for example in examples}, set()
-    for source, cases in held_out.items():
-        shared = sum(task.reader.is_among(case.example, seen) for case in cases)
-        if 2 * shared > len(cases):
-            split = f" Name a split, as in {train}:validation." if train.startswith("tfds:") else ""
-            log.warning(
-                f"{shared:,} of the {len(cases):,} examples in {source} are training data, so its "
-                f"scores will flatter.{split}"
-            )
-            sources.add(source)
-    return sources
+def _warn_of_flattery(source: str, shared: int, total: int, train: str) -> None:
+    split = f" Name a split, as in {train}:validation." if train.startswith("tfds:") else ""
+    log.warning(
+        f"{shared:,} of the {total:,} examples in {source} are training data, so its scores will "
+        f"flatter.{split}"
+    )
 
 
 def _describe(task: Task, first: Example) -> None:
@@ -147,12 +226,15 @@ def _require_distinct_outputs(task: str, sources: Sequence[str]) -> None:
             )
 
 
-def _warn_of_unknown_tokens(source: str, cases: list[EncodedExample], tokenizer: Tokenizer) -> None:
+def _check_unknown_tokens(source: str, cases: list[EncodedExample], tokenizer: Tokenizer) -> None:
     sample = [piece for case in cases[:: max(1, len(cases) // 2000)] for piece in case.pieces]
     unknown = sum(int((piece.tokens == tokenizer.unk_id).sum()) for piece in sample)
-    rate = unknown / sum(len(piece.tokens) for piece in sample)
+    rate = unknown / max(1, sum(len(piece.tokens) - 2 for piece in sample))  # but for the frame
+    message = (
+        f"The model's tokenizer does not know {rate:.1%} of the tokens in {source}. Use a model "
+        "that was pre-trained on such text, or adapt this one with tokenizer.transfer=replace."
+    )
+    if rate > 0.5:
+        raise UserError(message)
     if rate > HIGH_UNKNOWN_RATE:
-        log.warning(
-            f"The model's tokenizer does not know {rate:.1%} of the tokens in {source}. "
-            "A model that was pre-trained on such text would do better."
-        )
+        log.warning(message)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,8 +10,11 @@ import numpy as np
 
 from rtd_jax.checkpoints.metadata import TaskSpec
 from rtd_jax.checkpoints.metrics import MetricsLine, read_metrics
+from rtd_jax.checkpoints.workdir import read_record, write_record
+from rtd_jax.errors import UserError
 from rtd_jax.inference.forward import Forward
 from rtd_jax.inference.predict import decode_cases, run_cases
+from rtd_jax.runs.report import leaving_report
 from rtd_jax.runs.task_data import TaskData, predictions_name
 from rtd_jax.runs.task_scores import Scored
 from rtd_jax.storage.folder import Folder
@@ -22,18 +26,24 @@ log = logging.getLogger(__name__)
 
 Result = dict[str, Any]
 
+_ENOUGH_TO_TELL = 20  # validation examples
 
-def course_of(folder: Folder, scored: Scored, epochs: int, best: int | None) -> Result:
+
+def course_of(
+    folder: Folder, scored: Scored, planned: int, epochs: int, best: int | None
+) -> Result:
     """Says how the epochs went. `best` is the one that was kept, unless the last always is."""
     lines = [line for line in read_metrics(folder) if line["split"] == "heldout"]
     scorer = scored.task.scorer
+    if epochs < planned:
+        log.info(f"The run ended after {epochs} of {planned} epochs, as it no longer improved.")
     if best is not None:
         which = f"epoch {best} of {epochs}" if best else "the one before training"
         log.info(f"The model is {which}, which had the best validation {scorer.best_by}.")
-    name = scorer.main_score if scorer.best_by == "loss" else scorer.best_by
+    name = scorer.main_score if scorer.best_by in ("loss", "log_likelihood") else scorer.best_by
     if scored.scores.get(name) == 0:
         log.warning(f"The validation {name} is 0. Train anew with more epochs or examples.")
-    elif _is_still_improving([line for line in lines if line["step"]], name):
+    elif epochs == planned and _is_still_improving([x for x in lines if x["step"]], name):
         log.warning(
             f"The run ended while still improving fast. Train a new one with more than "
             f"{epochs} train.epochs, or a higher optimizer.learning_rate."
@@ -54,6 +64,18 @@ def _is_still_improving(epochs: list[MetricsLine], score: str) -> bool:
     return bool(gain > 0.02 or (stuck and epochs[-1]["loss"] < 0.9 * epochs[cut - 1]["loss"]))
 
 
+def judge_constant(scored: Scored, folder: Folder, *, fails: bool) -> None:
+    """It is an error if the run `fails` for it, and the file is large enough to tell."""
+    message = (
+        f"The model in {folder} has learned nothing: it gives all {len(scored.examples):,} "
+        "validation examples the same prediction. Check that the right columns were read, add "
+        "examples, or train anew with other train.epochs or optimizer.learning_rate."
+    )
+    if fails and len(scored.examples) >= _ENOUGH_TO_TELL:
+        raise UserError(message)
+    log.warning(message)
+
+
 def further_results(task: Task, forward: Forward, data: TaskData, folder: Folder) -> Result:
     """Scores every other file that has targets, and writes the predictions for test files."""
     _, *others = data.validation.items()
@@ -61,7 +83,8 @@ def further_results(task: Task, forward: Forward, data: TaskData, folder: Folder
     for source, cases in (dict(others) | data.test).items():
         if all(case.example.target is not None for case in cases):
             scored = Scored.of(task, forward, cases)
-            predictions, files[source] = scored.predictions, scored.scores | data.remark(source)
+            predictions = scored.predictions
+            files[source] = scored.scores | scored.remark() | data.remark(source)
         else:
             predictions, files[source] = decode_cases(task, cases, run_cases(forward, cases)), {}
         if source in data.test and task.head.predicts:
@@ -74,6 +97,33 @@ def further_results(task: Task, forward: Forward, data: TaskData, folder: Folder
             hosts.on_primary(partial(folder.write, name, text))
             files[source]["predictions"] = f"{folder}/{name}"
     return {"files": files}
+
+
+def headline(data: TaskData, result: Result) -> Result:
+    """The scores on the first test file that has targets and is truly held out, if any."""
+    for source in data.test:
+        scores = result["files"][source]
+        if "loss" in scores and source not in {*data.trained_on, next(iter(data.validation))}:
+            return {"test": {name: x for name, x in scores.items() if name != "predictions"}}
+    return {}
+
+
+def keep_scores(folder: Folder, data: TaskData, results: list[Result]) -> None:
+    """Puts each seed's scores in the record, for the report and the model's card."""
+    tests = [headline(data, result).get("test", {}) for result in results]
+    found = {"validation": results} | ({"test": tests} if all(tests) else {})
+    scores = {split: list(map(_scores_in, each)) for split, each in found.items()}
+    with leaving_report(folder):
+        record = read_record(folder)
+        write_record(folder, replace(record, scores=record.scores | scores))
+
+
+def _scores_in(result: Result) -> dict[str, float]:
+    return {
+        name: value
+        for name, value in result.items()
+        if isinstance(value, float) and name not in TaskSpec.FITTED
+    }
 
 
 def over_seeds(results: list[Result]) -> Result:
@@ -90,8 +140,8 @@ def _medians(results: list[Result]) -> Result:
     """Each score's median, with its sample standard deviation under `spread`."""
     scores = {
         name: [result[name] for result in results]
-        for name in results[0]
-        if name not in TaskSpec.FITTED and all(isinstance(r[name], float) for r in results)
+        for name in _scores_in(results[0])
+        if all(isinstance(result[name], float) for result in results)
     }
     spread = {name: float(np.std(values, ddof=1)) for name, values in scores.items()}
     medians = {name: float(np.median(values)) for name, values in scores.items()}

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
+from rtd_jax.checkpoints.metrics import CONSTANT
 from rtd_jax.config.parsing import update
 from rtd_jax.config.settings import TaskConfig
 from rtd_jax.data.batch import Batch
@@ -13,6 +14,7 @@ from rtd_jax.inference.predict import decode_cases, forward_for, run_cases
 from rtd_jax.models.stored import StoredModel
 from rtd_jax.objectives.losses import mean
 from rtd_jax.runs.task_data import read_examples
+from rtd_jax.tasks.calibration import CalibratedHead
 from rtd_jax.tasks.examples import Example, Prediction
 from rtd_jax.tasks.head import EncodedExample, report_truncation
 from rtd_jax.tasks.objective import loss_sums
@@ -37,13 +39,24 @@ class Scored(NamedTuple):
         def add_loss(outputs: Array, batch: Batch) -> None:
             parts.append(loss_sums(task.head.loss, outputs, batch))
 
-        outputs = run_cases(forward, cases, None if task.scorer.gives_loss else add_loss)
+        has_own_loss = task.scorer.gives_loss or isinstance(task.head, CalibratedHead)
+        outputs = run_cases(forward, cases, None if has_own_loss else add_loss)
         total, count = (sum(float(part[name]) for part in parts) for name in ("loss", "targets"))
         fitted = task.head.calibrate(cases, outputs) if calibrate else {}
         task = task.with_fitted(fitted)
         examples, predictions = [x.example for x in cases], decode_cases(task, cases, outputs)
-        scores = {"loss": mean(total, count)} | task.scorer.score(examples, predictions)
+        head = task.head
+        loss = (
+            head.mean_loss(cases, outputs)
+            if isinstance(head, CalibratedHead)
+            else mean(total, count)
+        )
+        scores = {"loss": loss} | task.scorer.score(examples, predictions)
         return cls(task, examples, predictions, scores, fitted)
+
+    def remark(self) -> dict[str, Any]:
+        constant = self.task.scorer.is_constant(self.examples, self.predictions)
+        return {CONSTANT: True} if constant else {}
 
     def analysis(self) -> dict[str, Any]:
         reviews = list(filter(None, map(self.task.scorer.review, self.examples, self.predictions)))
@@ -60,4 +73,5 @@ def evaluate_task(
     cut = report_truncation(cases, task.spec.sequence_length)
     scored = Scored.of(task, forward_for(task, stored.network, stored.dtype), cases)
     about = {"task": task.spec.name, "step": stored.run.step if stored.run else None}
-    return about | {"examples": len(cases), "truncated": cut} | scored.scores | scored.analysis()
+    about |= {"examples": len(cases), "truncated": cut}
+    return about | scored.scores | scored.remark() | scored.analysis()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from rtd_jax.checkpoints.metadata import Metadata
 from rtd_jax.checkpoints.resuming import require_same_inputs, resumed_config
 from rtd_jax.checkpoints.workdir import read_record
+from rtd_jax.config.parsing import update
 from rtd_jax.config.request import Request
 from rtd_jax.config.settings import FinetuneConfig
 from rtd_jax.data.batch import Params
@@ -21,7 +22,7 @@ from rtd_jax.runs.prepare import load_tokenizer
 from rtd_jax.runs.task_data import TaskData, TaskFiles, new_task_data, resumed_task_data
 from rtd_jax.storage.folder import Folder
 from rtd_jax.tasks.batches import TaskBatches
-from rtd_jax.tasks.catalog import new_task, sized, task_kind
+from rtd_jax.tasks.catalog import new_task, patience_for, sized, task_kind
 from rtd_jax.tasks.head import Head
 from rtd_jax.tasks.task import Task
 from rtd_jax.training.devices import with_hardware
@@ -46,6 +47,7 @@ class TaskStart:
     weights: Params
     batches: TaskBatches
     trainer: Trainer
+    patience: int | None = None
 
     def forward(self, params: Params) -> Forward:
         """Each host evaluates every example, in float32 as `predict` does."""
@@ -63,9 +65,17 @@ def new_start(
             f"{model.network.spec.max_positions} positions. Use that many, or fewer."
         )
     task = new_task(name, config, model.tokenizer, model.metadata)
-    data = new_task_data(task, config.data, files)
+    fits_length = "train.sequence_length" not in request.given
+    data = new_task_data(task, config.data, files, fits_length=fits_length)
+    sizes_itself = config.train.epochs is None
+    config = update(config, {"train.sequence_length": data.task.spec.sequence_length})
     task.kind.check(model, [case.example for case in data.validation[files.validation[0]]], config)
-    return _start(model, data, request, _fingerprints(name, model, files, config))
+    inputs = _fingerprints(name, model, files, config)
+    start = _start(model, data, replace(request, config=config), inputs)
+    if not (sizes_itself and config.train.keep_best):
+        return start
+    patience = patience_for(start.config.train.epochs, start.batches.steps_per_epoch)
+    return replace(start, patience=patience)
 
 
 def resumed_start(
@@ -83,9 +93,10 @@ def resumed_start(
     require_same_inputs(folder, record, replace(record, inputs=inputs))
     assert record.notes.task
     task = Task(task_kind(name), record.notes.task, model.tokenizer)
-    data = resumed_task_data(task, config.data, files)
+    data = resumed_task_data(task, config.data, files, record.left_out)
     given = tuple(dict.fromkeys(record.given + request.given))
-    return _start(model, data, Request(config, given), inputs)
+    patience = None if "train.epochs" in given else record.patience
+    return replace(_start(model, data, Request(config, given), inputs), patience=patience)
 
 
 def _start(

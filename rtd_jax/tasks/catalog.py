@@ -28,8 +28,10 @@ TASKS: dict[str, TaskKind] = {
     "embedding": EMBEDDING,
     **{name: CLASSIFICATION if glue.labels else REGRESSION for name, glue in GLUE.items()},
 }
-_LONGEST_PIECE = 2048  # for a model that does not say what length it was trained at
+_LONGEST_PIECE = 2048  # unless the user asks for more: attention's memory grows with the square
+_GLUE_LENGTH, _SHORTEST_PIECE = 128, 8
 _LEAST_STEPS, _MOST_EPOCHS = 500, 50
+_LEAST_PATIENCE = 100  # steps
 
 
 def task_kind(name: str) -> TaskKind:
@@ -70,10 +72,11 @@ def task_of(model: StoredModel) -> Task | None:
     return Task(kind, spec or TaskSpec(fitting[0], length), model.tokenizer, Labels(network.labels))
 
 
-def default_config(name: str, network: NetworkSpec) -> FinetuneConfig:
+def default_config(name: str, network: NetworkSpec, model: Metadata = Metadata()) -> FinetuneConfig:
     """The ELECTRA paper's settings, for the nearest of its three model sizes.
 
-    Outside GLUE, the epochs and the learning rate are left for `sized`.
+    Outside GLUE, the epochs and the learning rate are left for `sized`, and texts may be as long
+    as the model has learned to read. Rows are only as long as the data needs.
     """
     # Adam keeps its bias correction, unlike the paper's: short runs are unsteady without it.
     layer_decay = 0.8 if network.width < 1024 else 0.9
@@ -82,9 +85,12 @@ def default_config(name: str, network: NetworkSpec) -> FinetuneConfig:
     )
     left_open = dict.fromkeys(["train.epochs", "optimizer.learning_rate"])
     own = GLUE_SETTINGS.get(name, {}) if name in GLUE else left_open
-    config = update(FinetuneConfig(optimizer=optimizer), {**task_kind(name).defaults, **own})
-    length = min(config.train.sequence_length, network.max_positions)
-    return update(config, {"train.sequence_length": length})
+    kind = task_kind(name)
+    changes = {**kind.defaults, **own, **kind.defaults_for(model)}
+    length = changes.get("train.sequence_length", _GLUE_LENGTH if name in GLUE else _LONGEST_PIECE)
+    length = min(length, network.max_positions, model.trained_positions or length)
+    changes["train.sequence_length"] = max(length, _SHORTEST_PIECE)
+    return update(FinetuneConfig(optimizer=optimizer), changes)
 
 
 def sized(
@@ -108,6 +114,11 @@ def sized(
         rate *= task.rate_factor if network.width <= 256 else 1
     rate = config.optimizer.learning_rate or float(f"{rate:.2g}")
     return update(config, {"train.epochs": epochs, "optimizer.learning_rate": rate})
+
+
+def patience_for(epochs: int, steps_per_epoch: int) -> int:
+    """How many steps a run may go without a better epoch. Scores often rise as the rate falls."""
+    return max(max(3, epochs // 4) * steps_per_epoch, _LEAST_PATIENCE)
 
 
 def _paper_rate(network: NetworkSpec) -> float:

@@ -1,17 +1,21 @@
 """Classification: one label for a whole text or pair."""
 
-import logging
+import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from difflib import get_close_matches
 from typing import ClassVar
 
 import numpy as np
 
 from rtd_jax.checkpoints.metadata import TaskSpec
 from rtd_jax.config.settings import TaskConfig
+from rtd_jax.data.pieces import IGNORED
 from rtd_jax.data.reading import ReadLog
 from rtd_jax.data.reading.roles import LABEL
 from rtd_jax.errors import UserError
+from rtd_jax.tasks.calibration import CalibratedHead, log_softmax, rarities
 from rtd_jax.tasks.cells import label_key, list_items, spell_label
 from rtd_jax.tasks.examples import (
     Example,
@@ -20,6 +24,7 @@ from rtd_jax.tasks.examples import (
     distinct_labels,
     refuse_joined_labels,
     refuse_missing_marks,
+    report_unseen,
     unknown_label,
 )
 from rtd_jax.tasks.glue import GLUE
@@ -31,9 +36,8 @@ from rtd_jax.tasks.tables import read_rows
 from rtd_jax.tasks.task import TaskKind
 from rtd_jax.tasks.whole_texts import WholeTextHead
 
-logger = logging.getLogger(__name__)
-
-_FEW_EXAMPLES = 20  # among so few, a label that occurs once is no sign of a slip
+_OFTEN = 10  # uses of a label, beside which one use of another spelling is a slip
+_LONG_TAIL = 5  # with more labels than this that occur once, such labels are usual
 
 
 class ClassReader(Reader):
@@ -58,36 +62,56 @@ class ClassReader(Reader):
         return examples, spec
 
     def fit(self, examples: Sequence[Example]) -> tuple[TaskSpec, Labels]:
-        if glue := GLUE.get(self.spec.name):
-            return self.spec, Labels(glue.labels)
-        labels, file = distinct_labels(e.target for e in examples), examples[0].origin.file
+        glue, file = GLUE.get(self.spec.name), examples[0].origin.file
+        labels = Labels(glue.labels) if glue else distinct_labels(e.target for e in examples)
         if len(labels) < 2:
             raise UserError(
                 f"Every example in {file} has the label {labels[0]!r}. Add examples of another, "
                 "or name the right column with --set data.label_field=NAME."
             )
         uses = Counter(label_key(example.target) for example in examples)
+        for example in examples if glue else ():
+            if labels.class_of(example.target) is None:
+                raise unknown_label(example.target, example.origin, labels)
+        rarity = rarities(np.array([uses[label_key(label)] for label in labels]))
+        positive = self.spec.positive_label
+        if positive is None and rarity and len(labels) == 2:  # the other's F1 is high for any model
+            positive = labels[np.argmax(rarity)]
+        return replace(self.spec, rarity=rarity, positive_label=positive), labels
+
+    def refuse_slips(self, examples: Sequence[Example]) -> None:
+        uses = Counter(label_key(example.target) for example in examples)
         lone = [example for example in examples if uses[label_key(example.target)] == 1]
-        if lone and len(examples) > _FEW_EXAMPLES:
-            logger.warning(
-                "%d label(s) occur only once, first %r at %s. Check the spelling.",
-                *(len(lone), lone[0].target, lone[0].origin),
-            )
-        return self.spec, labels
+        for example in lone if len(lone) <= _LONG_TAIL else ():
+            key = label_key(example.target)
+            usual = [x for x in uses if uses[x] >= _OFTEN and _digits(x) == _digits(key)]
+            if near := get_close_matches(key, usual, 1, cutoff=0.8):
+                raise UserError(
+                    f"{example.origin} has the label {example.target!r}, which occurs only there "
+                    f"and looks like {self.labels.spelled(near[0])!r}. Correct it or, if it is a "
+                    "class, add another example of it."
+                )
 
 
-class ClassHead(WholeTextHead):
+def _digits(label: str) -> list[str]:
+    return re.findall(r"-?\d+", label)
+
+
+class ClassHead(WholeTextHead, CalibratedHead):
     problem_type = "single_label_classification"
     no_prediction: ClassVar = {"label": None, "probabilities": {}}
 
     def target(self, example: Example) -> np.int32:
-        if (index := self.labels.class_of(example.target)) is None:
-            raise unknown_label(example.target, example.origin, self.labels)
-        return np.int32(index)
+        index = self.labels.class_of(example.target)
+        return np.int32(IGNORED if index is None else index)
+
+    def encode(self, examples: Sequence[Example]) -> list[EncodedExample]:
+        report_unseen(((x.origin, x.target) for x in examples if x.target is not None), self.labels)
+        return super().encode(examples)
 
     def decode(self, case: EncodedExample, outputs: Outputs) -> Prediction:
-        logits = outputs[0][0].astype(float)
-        probabilities = np.exp(logits - np.logaddexp.reduce(logits))
+        logits = self.calibrated(outputs[0][0])
+        probabilities = np.exp(log_softmax(logits))
         return {
             "label": self.labels[logits.argmax()],
             "probabilities": dict(zip(self.labels, probabilities.tolist(), strict=True)),
@@ -98,18 +122,26 @@ class ClassScorer(Scorer):
     def score(
         self, examples: Sequence[Example], predictions: Sequence[Prediction]
     ) -> dict[str, float]:
-        truth = [self.labels.index(self.labels.spelled(each.target)) for each in examples]
-        predicted = [self.labels.index(each["label"]) for each in predictions]
+        classes = {label_key(label): index for index, label in enumerate(self.labels)}
+        truth = [classes.setdefault(label_key(each.target), len(classes)) for each in examples]
+        said = [(x["label"], x["probabilities"][x["label"]]) for x in predictions]
+        predicted = [self.labels.index(label) for label, _ in said]
         positive = self.labels.class_of(self.positive_label or "")
-        return classification_scores(truth, predicted, len(self.labels), positive or 0)
+        scores = classification_scores(truth, predicted, len(self.labels), positive or 0)
+        return scores | {"mean_confidence": float(np.mean([sure for _, sure in said]))}
 
     def review(self, example: Example, prediction: Prediction) -> Review:
         true, said = self.labels.spelled(example.target), prediction["label"]
-        doubt = 1 - prediction["probabilities"][true]
+        doubt = 1 - prediction["probabilities"].get(true, 0)
         return Review(true, said, doubt * (true != said), [(true, said)])
 
     @property
     def best_by(self) -> str:
+        """One example can flip a count of right answers. It barely moves a calibrated loss."""
+        if self.spec.rarity:
+            return "log_likelihood"
+        if self.spec.calibrates and self.spec.name not in GLUE:
+            return "loss"
         return {"cola": "matthews", "mrpc": "f1", "qqp": "f1"}.get(self.spec.name, "accuracy")
 
     @property

@@ -75,9 +75,9 @@ class PairReader(Reader):
             return f"a raw document, to cut pairs from: {example.texts[0]!r}"
         return f"the query {example.texts[0]!r} and its answer {example.texts[1]!r}"
 
-    def is_among(self, example: Example, training: set[tuple[str, ...]]) -> bool:
+    def identity(self, example: Example) -> tuple[str, ...] | None:
         """A collection's documents may be trained on. Only its queries must be new."""
-        return example.target != CANDIDATE and example.texts in training
+        return None if example.target == CANDIDATE else super().identity(example)
 
 
 class VectorHead(Head):

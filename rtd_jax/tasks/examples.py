@@ -86,6 +86,24 @@ def refuse_joined_labels(origins: Mapping[str, Origin]) -> None:
             )
 
 
+def report_unseen(uses: Iterable[tuple[Origin, str]], labels: Labels) -> None:
+    """Labels that training lacks count as misses. If it lacks all, they are named another way."""
+    unseen: dict[str, Origin] = {}
+    any_known = False
+    for origin, label in uses:
+        if labels.class_of(label) is None:
+            unseen.setdefault(label, origin)
+        else:
+            any_known = True
+    for label, origin in list(unseen.items())[:5]:
+        if not any_known:
+            raise unknown_label(label, origin, labels)
+        log.warning(
+            f"{origin} has the label {label!r}, which the training data does not have. "
+            "It cannot be predicted, and counts as a miss."
+        )
+
+
 def unknown_label(label: str, origin: Origin, labels: Sequence[str]) -> UserError:
     hint = suggest(label, labels[:50])
     return UserError(

@@ -58,7 +58,7 @@ class Head(ABC):
     def calibrate(
         self, cases: Sequence[EncodedExample], outputs: Sequence[Outputs]
     ) -> dict[str, float]:
-        """What validation examples settle, among `TaskSpec.FITTED`."""
+        """What validation examples settle, among `TaskSpec.FITTED`, and figures to log."""
         return {}
 
     def in_target_units(self, params: Params) -> tuple[TaskSpec, Params]:
@@ -75,6 +75,10 @@ class Head(ABC):
     def new_spec(spec: TaskSpec, config: FinetuneConfig, model: Metadata) -> TaskSpec:
         """With what this head takes from the settings, or from the model that is to be tuned."""
         return spec
+
+    def length_for(self, examples: Sequence[Example]) -> int:
+        """The sequence length that suits this training data. The spec has the most it may be."""
+        return self.spec.sequence_length
 
     def starting_weights(self, source: TrainedNetwork, cases: Sequence[EncodedExample]) -> Params:
         """The body, and as much of the head as transformers would keep. The rest starts afresh."""

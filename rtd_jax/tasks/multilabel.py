@@ -1,6 +1,5 @@
 """Multi-label classification: any number of labels for a whole text or pair, or none."""
 
-import logging
 import re
 from collections.abc import Sequence
 from typing import ClassVar
@@ -14,8 +13,9 @@ from rtd_jax.data.batch import Batch
 from rtd_jax.data.reading import ReadLog
 from rtd_jax.errors import UserError
 from rtd_jax.objectives.losses import binary_cross_entropy
+from rtd_jax.tasks.calibration import CalibratedHead
 from rtd_jax.tasks.cells import flag
-from rtd_jax.tasks.examples import Example, Labels, Prediction, distinct_labels
+from rtd_jax.tasks.examples import Example, Labels, Prediction, distinct_labels, report_unseen
 from rtd_jax.tasks.head import EncodedExample, Outputs
 from rtd_jax.tasks.objective import Loss, opens_piece
 from rtd_jax.tasks.reader import Reader
@@ -23,8 +23,6 @@ from rtd_jax.tasks.scorer import Review, Scorer, label_scores
 from rtd_jax.tasks.tables import read_label_sets
 from rtd_jax.tasks.task import TaskKind
 from rtd_jax.tasks.whole_texts import WholeTextHead
-
-log = logging.getLogger(__name__)
 
 _THRESHOLDS = np.arange(5, 96) / 100
 
@@ -57,7 +55,7 @@ def _summed_over_labels(logits: Array, batch: Batch) -> Array:
     return binary_cross_entropy(logits, batch.targets == 1).sum(-1)
 
 
-class LabelSetHead(WholeTextHead):
+class LabelSetHead(WholeTextHead, CalibratedHead):
     problem_type = "multi_label_classification"
     loss = Loss(_summed_over_labels, opens_piece)
     no_prediction: ClassVar = {"labels": [], "probabilities": {}}
@@ -80,15 +78,11 @@ class LabelSetHead(WholeTextHead):
                     f"{origin} has {label!r}, which joins several labels. Part them as the "
                     "training file does, or write them as a list."
                 )
-        for label, origin in list(unseen.items())[:5]:
-            log.warning(
-                f"{origin} has the label {label!r}, which the training data does not have. "
-                "It cannot be predicted, and counts as a miss."
-            )
+        report_unseen(((x.origin, y) for x in examples for y in x.target or ()), self.labels)
         return super().encode(examples)
 
     def decode(self, case: EncodedExample, outputs: Outputs) -> Prediction:
-        probabilities = _probabilities(outputs)
+        probabilities = _sigmoid(self.calibrated(outputs[0][0]))
         chosen = [n for n in np.argsort(-probabilities) if probabilities[n] > self.spec.threshold]
         return {
             "labels": [self.labels[n] for n in chosen],
@@ -99,13 +93,22 @@ class LabelSetHead(WholeTextHead):
         self, cases: Sequence[EncodedExample], outputs: Sequence[Outputs]
     ) -> dict[str, float]:
         """One threshold for all labels: the nearest to a half of those with the best micro F1."""
-        truth, probabilities = _flags(cases), np.array(list(map(_probabilities, outputs)))
+        fitted, (logits, truth) = super().calibrate(cases, outputs), self.labelled(cases, outputs)
+        probabilities = _sigmoid(logits / fitted.get("output_temperature", 1))
 
         def merit(threshold: float) -> tuple[float, float]:
             said = probabilities > threshold
             return (said & truth).sum() / max(said.sum() + truth.sum(), 1), -abs(threshold - 0.5)
 
-        return {"threshold": float(max(_THRESHOLDS, key=merit))}
+        return fitted | {"threshold": float(max(_THRESHOLDS, key=merit))}
+
+    def labelled(
+        self, cases: Sequence[EncodedExample], outputs: Sequence[Outputs]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return np.array([output[0][0] for output in outputs]), _flags(cases)
+
+    def losses(self, logits: np.ndarray, truth: np.ndarray) -> np.ndarray:
+        return np.logaddexp(0, np.where(truth, -logits, logits)).sum(-1, dtype=float)
 
     def output_bias(self, cases: Sequence[EncodedExample]) -> np.ndarray:
         """Each label starts at its frequency, or the first epochs would go to learning that."""
@@ -144,8 +147,8 @@ def _flags(cases: Sequence[EncodedExample]) -> np.ndarray:
     return np.array([case.pieces[0].targets[0] for case in cases], bool)
 
 
-def _probabilities(outputs: Outputs) -> np.ndarray:
-    return np.exp(-np.logaddexp(0, -outputs[0][0].astype(float)))
+def _sigmoid(logits: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -logits))
 
 
 MULTILABEL = TaskKind(

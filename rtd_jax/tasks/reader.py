@@ -45,6 +45,10 @@ class Reader(ABC):
     def fit(self, examples: Sequence[Example]) -> tuple[TaskSpec, Labels]:
         """What the training examples settle. It refuses those that cannot teach."""
 
+    def refuse_slips(self, examples: Sequence[Example]) -> None:
+        """Of a new run: refuses training data that could teach, but not what was meant."""
+        return
+
     def spell(self, example: Example) -> str:
         """An example, for the log."""
         return f"{example.target!r} for {' and '.join(map(repr, example.texts))}"
@@ -53,8 +57,9 @@ class Reader(ABC):
         """Hugging Face's test sets have -1 where the label is kept secret."""
         return label_key(str(target)) == "-1" and self.labels.class_of("-1") is None
 
-    def is_among(self, example: Example, training: set[tuple[str, ...]]) -> bool:
-        return example.texts in training
+    def identity(self, example: Example) -> tuple[str, ...] | None:
+        """What no training example may share with a held-out one. None may be shared."""
+        return tuple(" ".join(text.casefold().split()) for text in example.texts)
 
     # For predicting.
 

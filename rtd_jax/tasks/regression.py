@@ -93,6 +93,10 @@ class ValueScorer(Scorer):
         true, said = example.target, prediction["value"]
         return Review(f"{true:g}", f"{said:.4g}", abs(true - said))
 
+    def is_constant(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> bool:
+        said, true = [each["value"] for each in predictions], [x.target for x in examples]
+        return bool(np.ptp(said) < 1e-3 * min(np.ptp(true), self.spec.target_scale))
+
     @property
     def best_by(self) -> str:
         """An epoch can rank the examples well and still be far from their values."""

@@ -41,6 +41,16 @@ class Scorer(ABC):
     def review(self, example: Example, prediction: Prediction) -> Review | None:
         return None
 
+    def is_constant(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> bool:
+        """Whether all predictions are the same, although the targets are not."""
+        expected, predicted = set(), set()
+        for review in filter(None, map(self.review, examples, predictions)):
+            expected.add(review.expected)
+            predicted.add(review.predicted)
+            if len(predicted) > 1:
+                return False
+        return len(expected) > 1
+
     @property
     def best_by(self) -> str:
         """The score by which the best epoch is chosen, or "loss"."""

@@ -1,6 +1,6 @@
 """The task of giving each word a tag: named entities, chunks or parts of speech."""
 
-import logging
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
@@ -17,16 +17,24 @@ from rtd_jax.data.reading.decoding import nfc, places_in
 from rtd_jax.data.reading.roles import WORDS, names_of
 from rtd_jax.errors import UserError
 from rtd_jax.tasks import raw_words
+from rtd_jax.tasks.calibration import CalibratedHead
 from rtd_jax.tasks.cells import label_key
-from rtd_jax.tasks.examples import Example, Labels, Prediction, distinct_labels, unknown_label
-from rtd_jax.tasks.head import EncodedExample, Head, Outputs, room_for, windows_over
+from rtd_jax.tasks.examples import (
+    Example,
+    Labels,
+    Prediction,
+    distinct_labels,
+    report_unseen,
+    unknown_label,
+)
+from rtd_jax.tasks.head import EncodedExample, Outputs, room_for, windows_over
 from rtd_jax.tasks.metrics import entities, split_tag, tagging_scores
 from rtd_jax.tasks.reader import Reader
 from rtd_jax.tasks.scorer import Review, Scorer
 from rtd_jax.tasks.tagged_words import read_tag_table, read_tagged
 from rtd_jax.tasks.task import TaskKind
 
-logger = logging.getLogger(__name__)
+_LEAST_WINDOW = 128  # so that longer sentences than training had are still read whole
 
 
 class TagReader(Reader):
@@ -52,13 +60,18 @@ class TagReader(Reader):
                 f"{examples[0].origin.file} has fewer than two different tags. Add words with "
                 "another, or give the tags' column with --set data.label_field=NUMBER."
             )
-        if all(label.isdigit() for label in labels):
-            logger.warning(
-                "The tags are numbers, so only accuracy is scored. For entity F1, give their "
-                "names, as in B-PER, I-PER and O."
-            )
         rules = raw_words.word_rules(word for example in examples for word in example.texts)
         return replace(self.spec, word_rules=rules), labels
+
+    def refuse_slips(self, examples: Sequence[Example]) -> None:
+        uses = Counter(tag for example in examples for _, tag in example.target)
+        [(commonest, count)] = uses.most_common(1)
+        if all(map(str.isdigit, self.labels)) and 2 * count > uses.total():
+            raise UserError(
+                f"The tags in {examples[0].origin.file} are numbers, and most are {commonest}, as "
+                "if they marked entities. Numbers do not say where an entity begins, so none "
+                "could be found or scored. Give the tags' names, as in B-PER, I-PER and O."
+            )
 
     def spell(self, example: Example) -> str:
         pairs = zip(example.texts, example.target, strict=True)
@@ -107,7 +120,7 @@ class _Places(NamedTuple):
     spans: list[raw_words.Span]
 
 
-class TagHead(Head):
+class TagHead(CalibratedHead):
     """A word's tag stands at its first token, in the window where it has most context.
 
     Entities are found among units, which `raw_words` describes. So the later units of a word are
@@ -121,7 +134,7 @@ class TagHead(Head):
         return [self._case(example) for example in examples]
 
     def decode(self, case: EncodedExample, outputs: Outputs) -> Prediction:
-        logits, (words, units, spans) = np.concatenate(outputs), case.places
+        logits, (words, units, spans) = self.calibrated(np.concatenate(outputs)), case.places
         tags = [self.labels[index] for index in logits.argmax(-1)]
         result = {"words": list(case.example.texts), "tags": [tags[at] for at in words]}
         if not _mark_entities(self.labels):
@@ -130,6 +143,11 @@ class TagHead(Head):
         text = case.example.raw or " ".join(case.example.texts)
         found = raw_words.find_entities(text, spans, [tags[at] for at in units], sure.tolist())
         return result | {"entities": found}
+
+    def length_for(self, examples: Sequence[Example]) -> int:
+        """A text longer than the training sentences is better read through windows like them."""
+        longest = max(len(piece.tokens) for x in examples for piece in self._case(x).pieces)
+        return min(max(longest, _LEAST_WINDOW), self.spec.sequence_length)
 
     def _case(self, example: Example) -> EncodedExample:
         starts = np.cumsum([0, *(len(word) + 1 for word in example.texts)]).tolist()
@@ -229,23 +247,12 @@ class TagHead(Head):
         return room_for(1, self.spec, self.tokenizer)
 
     def _check_tags(self, examples: Sequence[Example]) -> None:
-        """A new place in a known kind of entity is let through: CoNLL-2000's test set has one."""
-        unseen: dict[str, Origin] = {}
-        for origin, tag in (entry for example in examples for entry in example.target or ()):
-            if self.labels.class_of(tag) is None:
-                unseen.setdefault(tag, origin)
-        kinds = {label_key(kind) for place, kind in map(split_tag, self.labels) if place and kind}
-        for tag, origin in unseen.items():
-            place, kind = split_tag(tag)
-            if place not in {split_tag(label)[0] for label in self.labels} - {""} or (
-                label_key(kind) not in kinds
-            ):
+        """Among tags that mark entities, one that does not could not be scored even as a miss."""
+        uses = [entry for example in examples for entry in example.target or ()]
+        for origin, tag in uses if _mark_entities(self.labels) else ():
+            if not split_tag(tag)[0]:
                 raise unknown_label(tag, origin, self.labels)
-            logger.warning(
-                "%s has the tag %r, which the training data does not have. "
-                "It cannot be predicted, and counts as a miss.",
-                *(origin, tag),
-            )
+        report_unseen(uses, self.labels)
 
 
 class TagScorer(Scorer):
@@ -273,6 +280,10 @@ class TagScorer(Scorer):
             for x in (true, said)
         )
         return Review(expected, predicted, len(wrong), [(true.get(x), said.get(x)) for x in spans])
+
+    def is_constant(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> bool:
+        true = {label_key(tag) for example in examples for _, tag in example.target}
+        return len({tag for each in predictions for tag in each["tags"]}) == 1 < len(true)
 
     @property
     def best_by(self) -> str:

@@ -58,4 +58,5 @@ class Task:
 
     def with_fitted(self, fitted: Mapping[str, Any]) -> "Task":
         """With what `Head.calibrate` gave."""
-        return replace(self, spec=replace(self.spec, **fitted))
+        own = {name: fitted[name] for name in TaskSpec.FITTED if name in fitted}
+        return replace(self, spec=replace(self.spec, **own))

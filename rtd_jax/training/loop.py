@@ -44,6 +44,7 @@ class TrainingJob:
     # Warnings about the course of the run, given its training lines so far.
     diagnose: Callable[[Sequence[MetricsLine]], list[str]] = lambda lines: []
     keep_best_by: str | None = None  # a held-out score, or "loss": its best step is kept
+    patience: int | None = None  # steps in which neither that nor the loss improves, to end it
     evaluates_first: bool = False  # before any training
     fitted: Sequence[str] = ()  # held-out figures that the weights need, and are saved with
 
@@ -86,7 +87,7 @@ class Loop:
         self._latest: MetricsLine = {}  # held-out figures, or those of them that were saved
 
     def run(self, state: TrainState) -> tuple[TrainState, MetricsLine]:
-        """Trains to the last step. Gives the state there, and its held-out figures."""
+        """Trains to the last step, or until it stalls. Gives that state and its figures."""
         job, config, trainer = self.job, self.job.config, self.job.trainer
         step, heldout = int(state.step), None
         rows = trainer.layout.own_rows(trainer.rows)
@@ -97,7 +98,8 @@ class Loop:
                 self._latest = read_fitted(self.metrics.folder, step)
             if job.evaluates_first and not step:
                 self._evaluate(step, state)
-            while step < trainer.steps:
+            done = self._is_done(step)
+            while not done:
                 self.profile.reach(step, state)
                 batches = [job.batches(each, rows) for each in self._next_call(step)]
                 state, report = trainer.step(state, *batches, request=self._request())
@@ -113,21 +115,35 @@ class Loop:
                 if not (logs or evaluates or saves or request):
                     continue
                 request = max(request, self._read_reports(leave=0))
-                ends = step == trainer.steps or request == Request.STOP
                 # Weights whose updates have stopped being finite must not oust sound ones.
                 healthy = not self._interval.report.skipped_in_a_row
                 if logs:
                     self._log_training(step)
                 if evaluates:
                     heldout = self._evaluate(step, state)
+                    done = self._is_done(step)
+                ends = done or request == Request.STOP
                 if ends or (healthy and (saves or request)):
                     self._save(step, state, lasting)
                 if ends:
                     self._await_saves()  # no host may leave while another writes
                     break
-        if step < trainer.steps:
+        if not done:
             raise Interrupted(step, self._signal or signal.SIGTERM)
         return state, heldout or self._sound({"step": step} | job.figures(state))
+
+    def _is_done(self, step: int) -> bool:
+        """It is read off the logged figures, so a resumed run ends where an unbroken one does."""
+        if step >= self.job.trainer.steps:
+            return True
+        return bool(self.job.patience) and on_all(not is_primary() or self._has_stalled())
+
+    def _has_stalled(self) -> bool:
+        lines = [x for x in self.metrics.lines if x["split"] == "heldout"] if self.metrics else []
+        if not (lines and self._best and self.job.patience):
+            return False
+        lowest = min(lines, key=lambda line: line["loss"])
+        return lines[-1]["step"] - max(self._best["step"], lowest["step"]) >= self.job.patience
 
     def _next_call(self, step: int) -> range:
         """Several steps at once where nothing falls due among them, and otherwise one."""
