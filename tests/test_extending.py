@@ -22,7 +22,8 @@ from rtd_jax.objectives.losses import masked_sum
 from rtd_jax.objectives.mlm import MaskedLanguageModelling
 from rtd_jax.objectives.objective import Term
 from rtd_jax.tasks.catalog import TASKS
-from rtd_jax.tasks.classification import ClassHead, ClassReader
+from rtd_jax.tasks.classification import ClassReader
+from rtd_jax.tasks.whole_texts import WholeTextHead
 from rtd_jax.tasks.objective import Loss
 from rtd_jax.tasks.scorer import Scorer
 from rtd_jax.tasks.task import TaskKind
@@ -71,8 +72,11 @@ def clustering_losses(states, batch):
     return (jax.nn.logsumexp(logits, 1) - jax.nn.logsumexp(alike, 1)).reshape(states.shape[:2])
 
 
-class ClusterHead(ClassHead):
+class ClusterHead(WholeTextHead):
     layer, problem_type, loss = "none", None, Loss(clustering_losses, whole_batch=True)
+
+    def target(self, example):
+        return np.int32(self.labels.class_of(example.target))
 
     def decode(self, case, outputs):
         return {"vector": outputs[0][0].tolist()}

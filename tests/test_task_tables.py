@@ -81,10 +81,12 @@ def test_a_label_that_is_nan_counts_as_missing(tmp_path):
         read("classification", file)
 
 
-def test_a_label_that_occurs_once_in_many_examples_earns_a_warning(tmp_path, caplog):
-    read("classification", write(tmp_path, "a.csv", CLEAN + "a,pos.\n" + "a,neg\n" * 20))
-    assert "only once, first 'pos.' at" in caplog.text
-    assert "a.csv, line 5" in caplog.text
+def test_a_label_that_occurs_once_is_refused_if_it_looks_like_a_common_one(tmp_path):
+    rows = CLEAN + "a,neg\n" * 20 + "a,class 1\n" * 20
+    with pytest.raises(UserError, match=r"line 45 has the label 'neg\.'.* like 'neg'"):
+        read("classification", write(tmp_path, "a.csv", rows + "a,neg.\n"))
+    data = read("classification", write(tmp_path, "a.csv", rows + "a,class 12\na,other\n"))
+    assert {"class 12", "other"} < set(data.task.labels)
 
 
 def test_values_with_decimal_commas_are_learned_as_standard_scores(tmp_path):
