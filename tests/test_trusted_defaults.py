@@ -222,7 +222,7 @@ def test_a_run_that_stalls_ends_and_reads_as_finished(tuned, copy):
     result, lines = tuned[2], [line for line in metrics(copy) if line["split"] == "heldout"]
     best = 1 + np.argmax([line["log_likelihood"] for line in lines])
     latest_gain = max(best, 1 + np.argmin([line["loss"] for line in lines]))
-    assert (result["best_epoch"], result["epochs"]) == (best, latest_gain + 6)
+    assert (result["best_epoch"], result["epochs"]) == (best, latest_gain + 8)
     assert result["step"] == saved_steps(copy)[-1] == 20 * len(lines) < 500
     assert load_model(copy).run.shortfall is None
     assert "unfinished<" not in (copy / "report.html").read_text()

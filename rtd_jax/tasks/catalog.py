@@ -118,7 +118,7 @@ def sized(
 
 def patience_for(epochs: int, steps_per_epoch: int) -> int:
     """How many steps a run may go without a better epoch. Scores often rise as the rate falls."""
-    return max(max(3, epochs // 4) * steps_per_epoch, _LEAST_PATIENCE)
+    return max(max(3, epochs // 3) * steps_per_epoch, _LEAST_PATIENCE)
 
 
 def _paper_rate(network: NetworkSpec) -> float:
