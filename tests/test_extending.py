@@ -23,10 +23,10 @@ from rtd_jax.objectives.mlm import MaskedLanguageModelling
 from rtd_jax.objectives.objective import Term
 from rtd_jax.tasks.catalog import TASKS
 from rtd_jax.tasks.classification import ClassReader
-from rtd_jax.tasks.whole_texts import WholeTextHead
 from rtd_jax.tasks.objective import Loss
 from rtd_jax.tasks.scorer import Scorer
 from rtd_jax.tasks.task import TaskKind
+from rtd_jax.tasks.whole_texts import WholeTextHead
 
 pytestmark = pytest.mark.slow
 

@@ -347,7 +347,7 @@ def test_a_row_that_lacks_a_text_is_left_out_unless_a_resumed_run_had_it(tmp_pat
     assert labelled(read("regression", file)) == [("a", "b", 1), ("c", "d", 2)]
     assert f"Skipped 1 (row that lacks a text), first at {file}, line 4." in caplog.messages
     task = bare_task("regression", 8, keeps_all_rows=True)
-    resumed = resumed_task_data(task, TaskConfig(), TaskFiles(file, [file]))
+    resumed = resumed_task_data(task, TaskConfig(), TaskFiles(file, [file]), ())
     assert len(resumed.training[0]) == 3
 
 
@@ -365,7 +365,7 @@ def test_a_columns_name_stays_text_in_advice(tmp_path):
 
 def test_the_positive_label_can_be_chosen(tmp_path):
     file = write(tmp_path, "a.csv", "text,label\na,fraud\nb,ok\nc,ok\n")
-    said = [{"label": label} for label in ("ok", "fraud", "ok")]
+    said = [{"label": label, "probabilities": {label: 1}} for label in ("ok", "fraud", "ok")]
     for positive, f1 in [(None, 0.5), ("FRAUD", 0)]:
         data = read("classification", file, data__positive_label=positive)
         assert data.task.scorer.score(examples_of(data), said)["f1"] == f1

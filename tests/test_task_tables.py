@@ -58,7 +58,7 @@ def test_named_columns_make_a_pair_which_can_be_swapped(tmp_path):
 @pytest.mark.parametrize(
     ("train", "validation", "message"),
     [
-        (CLEAN, "text,label\nfilm,pos\nplot,negg\n", r"dev.csv, line 3 .*'negg'.*mean 'neg'"),
+        (CLEAN, "text,label\nfilm,negg\nplot,poss\n", r"dev.csv, line 2 .*'negg'.*mean 'neg'"),
         (CLEAN, "words,label\nfilm,pos\n", r"dev.csv, line 1 has no column 'text'"),
         (CLEAN, "text\nfilm\n", r"dev.csv, line 1 has no column 'label'"),
         (CLEAN, "text,label\n", r"dev.csv has no examples"),

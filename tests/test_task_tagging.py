@@ -85,7 +85,7 @@ def test_a_word_is_judged_in_the_window_where_it_has_most_context():
 def test_an_unseen_place_in_a_known_entity_is_reported_and_scored_as_a_miss(tmp_path, caplog):
     validation = write(tmp_path, "dev.txt", "Anna B-PER\nRose I-PER\n")
     data = read("tagging", write(tmp_path, "train.txt", CLEAN), validation)
-    assert "dev.txt, line 2 has the tag 'I-PER'" in caplog.text
+    assert "dev.txt, line 2 has the label 'I-PER'" in caplog.text
     scores = data.task.scorer.score(examples_of(data), [{"tags": ["B-PER", "O"]}])
     assert (scores["f1"], scores["accuracy"]) == (0, 0.5)
 
@@ -100,7 +100,7 @@ def test_tags_that_mark_no_entities_get_accuracy_alone(tmp_path):
 @pytest.mark.parametrize(
     ("train", "validation", "message"),
     [
-        (CLEAN, "in O\n\nin O\nRome B-LOC", r"dev.txt, line 4 has the label 'B-LOC'"),
+        (CLEAN, "in O\n\nin O\nRome LOC", r"dev.txt, line 4 has the label 'LOC'"),
         (CLEAN, "in O\nRome\n", r"dev.txt, line 2 has 1 column.*most lines have 2"),
         ("wort typ\n" + CLEAN, CLEAN, r"train.txt, line 1 has the tag 'typ'"),
         ("a NN B-NP B-PER\nb V B-VP O\nc V B-VP 0", CLEAN, r"line 3 has the tag '0'"),
