@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -199,7 +200,7 @@ def tuned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tuned")
     model = save(reference("BertModel", num_hidden_layers=1), folder / "bert")
     files = {
-        name: table(folder, f"{name}.csv", noisy_rows(320, seed))
+        name: table(folder, f"{name}.csv", noisy_rows(2000 if name == "test" else 320, seed))
         for seed, name in enumerate(["train", "validation", "test"])
     }
     settings = {"optimizer.learning_rate": 0.01, "train.seeds": 2, "checkpoint.every_steps": 75}
@@ -259,7 +260,7 @@ def test_transformers_gives_the_calibrated_probabilities_and_finds_the_rare_labe
     import torch
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-    result, (texts, truth) = tuned[2]["seeds"][0], zip(*noisy_rows(320, 2), strict=True)
+    result, (texts, truth) = tuned[2]["seeds"][0], zip(*noisy_rows(2000, 2), strict=True)
     assert result["lift"] > 0 and result["output_temperature"] != 1
     rtd_jax.load(result["workdir"]).export(tmp_path)
     theirs = AutoModelForSequenceClassification.from_pretrained(tmp_path)
@@ -267,8 +268,8 @@ def test_transformers_gives_the_calibrated_probabilities_and_finds_the_rare_labe
     with torch.no_grad():
         found = theirs(**inputs).logits.softmax(-1).numpy()
     scores = result["files"][tuned[1]["test"]]
-    with open(scores["predictions"]) as lines:
-        ours = [list(json.loads(line)["probabilities"].values()) for line in lines]
+    lines = Path(scores["predictions"]).read_text().splitlines()
+    ours = [list(json.loads(line)["probabilities"].values()) for line in lines]
     np.testing.assert_allclose(found, ours, atol=1e-5)
     said = np.array(["cook", "food"])[found.argmax(1)]
     assert scores["f1"] == pytest.approx(f1_score(truth, said, pos_label="cook"))
