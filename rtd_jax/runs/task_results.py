@@ -19,6 +19,7 @@ from rtd_jax.runs.task_data import TaskData, predictions_name
 from rtd_jax.runs.task_scores import Scored
 from rtd_jax.storage.folder import Folder
 from rtd_jax.tasks.glue import GLUE, submission
+from rtd_jax.tasks.scorer import LOSSES
 from rtd_jax.tasks.task import Task
 from rtd_jax.training import hosts
 
@@ -40,7 +41,7 @@ def course_of(
     if best is not None:
         which = f"epoch {best} of {epochs}" if best else "the one before training"
         log.info(f"The model is {which}, which had the best validation {scorer.best_by}.")
-    name = scorer.main_score if scorer.best_by in ("loss", "log_likelihood") else scorer.best_by
+    name = scorer.main_score if scorer.best_by in LOSSES else scorer.best_by
     if scored.scores.get(name) == 0:
         log.warning(f"The validation {name} is 0. Train anew with more epochs or examples.")
     elif epochs == planned and _is_still_improving([x for x in lines if x["step"]], name):

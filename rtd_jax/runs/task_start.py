@@ -74,7 +74,7 @@ def new_start(
     start = _start(model, data, replace(request, config=config), inputs)
     if not (sizes_itself and config.train.keep_best):
         return start
-    patience = patience_for(start.config.train.epochs, start.batches.steps_per_epoch)
+    patience = patience_for(data.task, start.config.train.epochs, start.batches.steps_per_epoch)
     return replace(start, patience=patience)
 
 

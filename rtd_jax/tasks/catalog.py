@@ -16,6 +16,7 @@ from rtd_jax.tasks.glue import GLUE, GLUE_SETTINGS
 from rtd_jax.tasks.multilabel import MULTILABEL
 from rtd_jax.tasks.question_answering import QUESTION_ANSWERING
 from rtd_jax.tasks.regression import REGRESSION
+from rtd_jax.tasks.scorer import LOSSES
 from rtd_jax.tasks.tagging import TAGGING
 from rtd_jax.tasks.task import Task, TaskKind
 
@@ -116,9 +117,13 @@ def sized(
     return update(config, {"train.epochs": epochs, "optimizer.learning_rate": rate})
 
 
-def patience_for(epochs: int, steps_per_epoch: int) -> int:
-    """How many steps a run may go without a better epoch. Scores often rise as the rate falls."""
-    return max(max(3, epochs // 3) * steps_per_epoch, _LEAST_PATIENCE)
+def patience_for(task: Task, epochs: int, steps_per_epoch: int) -> int:
+    """How many steps a run may go without a better epoch.
+
+    An F1 gets longer than a loss, since it wavers and then rises again as the rate falls.
+    """
+    waited = epochs // (3 if task.scorer.best_by in LOSSES else 2)
+    return max(max(3, waited) * steps_per_epoch, _LEAST_PATIENCE)
 
 
 def _paper_rate(network: NetworkSpec) -> float:

@@ -12,6 +12,7 @@ from rtd_jax.tasks.examples import Example, Labels, Prediction
 # What was expected and what was predicted. None is a label or an entity that is not there.
 Pair = tuple[str | None, str | None]
 
+LOSSES = ("loss", "log_likelihood")  # what may choose the best epoch, other than a score
 _WORST, _LONGEST_TEXT = 20, 400
 
 
