@@ -28,20 +28,15 @@ class CalibratedHead(Head):
         self, cases: Sequence[EncodedExample], outputs: Sequence[Outputs]
     ) -> dict[str, float]:
         (logits, truth), fitted = self.labelled(cases, outputs), {}
-
-        def temperature_for(logits: np.ndarray) -> float:
-            if not self.spec.calibrates:
-                return 1.0
-            return fit_temperature(lambda temperature: self.losses(logits / temperature, truth))
-
-        if rarity := self.spec.rarity:
-            # A lift costs likelihood, so with it the loss would favour an epoch that needs none.
-            plain = self.losses(logits / temperature_for(logits), truth).mean()
-            lift = fit_lift(logits, truth, np.array(rarity))
-            fitted = {"log_likelihood": -float(plain), "lift": lift}
-            logits = logits + lift * np.array(rarity)
+        if self.spec.rarity:
+            rarity = np.array(self.spec.rarity)
+            likeliest = fit_logits(logits, truth, rarity)
+            lift = fit_lift(logits, np.exp(log_softmax(likeliest)), rarity)
+            # A lift raises the loss, which would therefore favour an epoch that finds nothing.
+            fitted = {"log_likelihood": -float(class_losses(likeliest, truth).mean()), "lift": lift}
+            logits = logits + lift * rarity
         if self.spec.calibrates:
-            fitted["output_temperature"] = temperature_for(logits)
+            fitted["output_temperature"] = fit_temperature(lambda x: self.losses(logits / x, truth))
         return fitted
 
     def mean_loss(self, cases: Sequence[EncodedExample], outputs: Sequence[Outputs]) -> float:
@@ -107,12 +102,8 @@ def rarities(counts: np.ndarray) -> tuple[float, ...]:
     return tuple(np.log(1 / shares).tolist()) if shares.min() < _RARE else ()
 
 
-def fit_lift(logits: np.ndarray, truth: np.ndarray, rarity: np.ndarray) -> float:
-    """How many times its rarity to add to each label's logit, for the best macro F1.
-
-    The F1 that is measured on a few examples of a rare label jumps about. So they settle only two
-    numbers, which make the probabilities true, and the F1 is the one that those lead us to expect.
-    """
+def fit_logits(logits: np.ndarray, truth: np.ndarray, rarity: np.ndarray) -> np.ndarray:
+    """The logits, scaled and moved along `rarity` so as to make the truth likeliest."""
     from scipy.optimize import minimize
 
     def adjusted(fitted: np.ndarray) -> np.ndarray:
@@ -121,7 +112,15 @@ def fit_lift(logits: np.ndarray, truth: np.ndarray, rarity: np.ndarray) -> float
     def cost(fitted: np.ndarray) -> float:
         return class_losses(adjusted(fitted), truth).sum() + 2 * fitted[0] ** 2 + fitted[1] ** 2
 
-    chances = np.exp(log_softmax(adjusted(minimize(cost, np.zeros(2)).x)))
+    return adjusted(minimize(cost, np.zeros(2)).x)
+
+
+def fit_lift(logits: np.ndarray, chances: np.ndarray, rarity: np.ndarray) -> float:
+    """How many times its rarity to add to each label's logit, for the best macro F1.
+
+    The F1 that is measured on a few examples of a rare label jumps about, so this goes by the one
+    to expect from each label's `chances`.
+    """
 
     def expected_f1(lift: float) -> float:
         said = (logits + lift * rarity).argmax(-1)
