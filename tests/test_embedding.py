@@ -63,7 +63,7 @@ def sentence_encoder(bert, folder, mode="mean", *more):
 def test_the_command_writes_a_row_for_each_line_and_overwrites_nothing(
     rtd, bert, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("rtd_jax.inference.embed.TEXTS_AT_ONCE", 3)
+    monkeypatch.setattr("rtd_jax.inference.groups._TEXTS_AT_ONCE", 3)
     command = ["embed", bert, "--input", write(tmp_path, "a.txt", "\n".join(TEXTS)), "--json"]
     out = tmp_path / "new/vectors.npy"
     assert json.loads(rtd(*command, "--out", out)[1]) == {

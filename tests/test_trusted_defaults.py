@@ -134,13 +134,11 @@ def test_glue_keeps_its_splits_and_the_training_file_may_be_validated_on(tmp_pat
 def test_a_class_that_training_lacks_is_a_miss_unless_it_lacks_them_all(tmp_path):
     train = table(tmp_path, "a.csv", ROWS)
     data = read("classification", train, table(tmp_path, "b.csv", [("a", 1), ("b", 2), ("c", 0)]))
-    logits = np.array([[0, 3.0], [0, 1], [2, 0]])
-    places = len(cases_of(data)[0].pieces[0].targets)
-    outputs = [[np.tile(each, (places, 1))] for each in logits]
+    outputs = np.array([[0, 3.0], [0, 1], [2, 0]])[:, None, None]
     said = list(map(data.task.head.decode, cases_of(data), outputs))
     scores = data.task.scorer.score(examples_of(data), said)
     assert (scores["accuracy"], scores["f1"]) == pytest.approx((2 / 3, 2 / 3))
-    expected = log_loss([1, 0], softmax(logits[::2], 1))
+    expected = log_loss([1, 0], softmax(outputs[::2, 0, 0], 1))
     assert data.task.head.mean_loss(cases_of(data), outputs) == pytest.approx(expected)
     with pytest.raises(UserError, match="line 2 has the label 'yes'"):
         read("classification", train, table(tmp_path, "c.csv", [("a", "yes"), ("b", "no")]))

@@ -13,7 +13,8 @@ from rtd_jax.data.reading import ReadLog
 from rtd_jax.data.reading.decoding import nfc
 from rtd_jax.errors import UserError, choose
 from rtd_jax.inference.forward import Forward
-from rtd_jax.inference.score import TEXTS_AT_ONCE, checked_text, window_outputs
+from rtd_jax.inference.groups import in_groups
+from rtd_jax.inference.score import checked_text, window_outputs
 from rtd_jax.models.prompts import Prompter
 from rtd_jax.models.stored import StoredModel
 from rtd_jax.report.progress import counting
@@ -21,8 +22,6 @@ from rtd_jax.storage.folder import Folder, Location, replacing
 from rtd_jax.tasks.retrieval import read_searchable
 
 log = logging.getLogger(__name__)
-
-_CHARACTERS_AT_ONCE = 2**18
 
 
 def embed(
@@ -37,7 +36,7 @@ def embed(
     prefix, pooling = _prompt_text(stored, prompt), stored.metadata.pooling
     params = {name: part for name, part in stored.network.params.items() if name != "head"}
     forward = Forward(stored.network.spec.with_head("none"), params, stored.dtype, pooling)
-    groups = _groups(nfc(checked_text(text)) for text in texts)
+    groups = in_groups(nfc(checked_text(text)) for text in texts)
     if pooling:
         return _pooled(forward, Prompter(stored.tokenizer, pooling, prefix), groups)
     return (_means(stored, forward, some) for some in groups)
@@ -59,19 +58,6 @@ def _prompt_text(stored: StoredModel, name: str | None) -> str:
             "its card asks for a prefix, put that before each text."
         )
     return choose("prompt", name, prompts)
-
-
-def _groups(texts: Iterator[str]) -> Iterator[list[str]]:
-    some: list[str] = []
-    size = 0
-    for text in texts:
-        some.append(text)
-        size += len(text)
-        if len(some) == TEXTS_AT_ONCE or size >= _CHARACTERS_AT_ONCE:
-            yield some
-            some, size = [], 0
-    if some:
-        yield some
 
 
 def _pooled(

@@ -17,7 +17,7 @@ from rtd_jax.tasks.calibration import CalibratedHead
 from rtd_jax.tasks.cells import flag
 from rtd_jax.tasks.examples import Example, Labels, Prediction, distinct_labels, report_unseen
 from rtd_jax.tasks.head import EncodedExample, Outputs
-from rtd_jax.tasks.objective import Loss, opens_piece
+from rtd_jax.tasks.objective import Loss, holds_piece
 from rtd_jax.tasks.reader import Reader
 from rtd_jax.tasks.scorer import Review, Scorer, label_scores
 from rtd_jax.tasks.tables import read_label_sets
@@ -57,7 +57,7 @@ def _summed_over_labels(logits: Array, batch: Batch) -> Array:
 
 class LabelSetHead(WholeTextHead, CalibratedHead):
     problem_type = "multi_label_classification"
-    loss = Loss(_summed_over_labels, opens_piece)
+    loss = Loss(_summed_over_labels, holds_piece)
     no_prediction: ClassVar = {"labels": [], "probabilities": {}}
 
     def target(self, example: Example) -> np.ndarray:
