@@ -12,6 +12,7 @@ from rtd_jax.tasks.examples import Example, Labels, Prediction
 # What was expected and what was predicted. None is a label or an entity that is not there.
 Pair = tuple[str | None, str | None]
 
+LOSSES = ("loss", "log_likelihood")  # what may choose the best epoch, other than a score
 _WORST, _LONGEST_TEXT = 20, 400
 
 
@@ -40,6 +41,16 @@ class Scorer(ABC):
 
     def review(self, example: Example, prediction: Prediction) -> Review | None:
         return None
+
+    def is_constant(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> bool:
+        """Whether all predictions are the same, although the targets are not."""
+        expected, predicted = set(), set()
+        for review in filter(None, map(self.review, examples, predictions)):
+            expected.add(review.expected)
+            predicted.add(review.predicted)
+            if len(predicted) > 1:
+                return False
+        return len(expected) > 1
 
     @property
     def best_by(self) -> str:
