@@ -29,6 +29,7 @@ _CORE_RATE, _ACCELERATOR_RATE = 2e10, 5e13
 _BATCH_TOKENS = (1024, 2**18)
 _TIMING_SHARE, _TIMING_SECONDS = 0.02, 30.0
 _MOST_PASSES = 10
+LONG_RUN = 1000  # steps. A shorter run learns nothing by heart
 
 
 def settled(
@@ -165,6 +166,11 @@ def announce(recipe: PretrainConfig, trainer: Trainer, batches: TrainingBatches)
         f"rows of {train.sequence_length} tokens, which is {tokens:,} tokens, or {passes} passes "
         "over the text."
     )
+    if max(batches.passes(train.steps)) > _MOST_PASSES and train.steps >= LONG_RUN:
+        log.warning(
+            f"Beyond about {_MOST_PASSES} passes, more of them add little. Add text, or shorten "
+            "the run with train.steps or train.minutes."
+        )
     if (warmup := trainer.schedule.warmup_steps) > train.steps / 2:
         log.warning(
             f"Your optimizer.warmup_steps are {warmup:,} of {train.steps:,} steps, so the learning "

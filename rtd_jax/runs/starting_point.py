@@ -28,8 +28,6 @@ from rtd_jax.runs.run import Run
 
 log = logging.getLogger(__name__)
 
-_LONG_RUN = 1000  # steps
-
 
 class Inputs(NamedTuple):
     """What `--data`, `--init` and `--init-generator` name."""
@@ -105,7 +103,11 @@ def new_start(run: Run, request: Request[PretrainConfig], inputs: Inputs) -> Sta
         encoder = continued(model.network, model, recipe) if model else None
         references = objective.references(encoder)
         notes = objective.annotated(notes.after_pretraining(length))
-    if model and (recipe.train.steps or 0) >= _LONG_RUN and "train.steps" not in request.given:
+    if (
+        model
+        and (recipe.train.steps or 0) >= budget.LONG_RUN
+        and "train.steps" not in request.given
+    ):
         steps = budget.within_text(recipe.train.steps, training_batches(recipe, corpora))
         recipe = budget.with_steps(recipe, steps)  # the recipe's were meant for far more text
     digest, timed = fingerprint(weights) if weights else "none", bool(recipe.train.minutes)

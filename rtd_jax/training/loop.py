@@ -111,7 +111,7 @@ class Loop:
                 lasting = self._is_due(step, config.checkpoint.keep_every_steps)
                 saves = lasting or self._is_due(step, config.checkpoint.every_steps)
                 # Reading the call before, not this one, keeps the devices busy meanwhile.
-                request = self._read_reports(leave=1)
+                request = self._read_reports(leave=0 if self._interval.compiles else 1)
                 if not (logs or evaluates or saves or request):
                     continue
                 request = max(request, self._read_reports(leave=0))
