@@ -99,6 +99,8 @@ def test_trimming_changes_only_the_vocabulary(kind, rtd, tmp_path):
     for _ in range(2):
         result = json.loads(rtd(*arguments, "--set=tokenizer.transfer=trim")[1])
         assert result["vocab_size_before"] - result["vocab_size"] == 2  # "chef" and "cooked"
+    status, _, error = rtd(*arguments, "--set=train.steps=2")
+    assert status == 2 and "train.steps: 0 in the workdir, 2 now" in error
     assert rtd("export", tmp_path / "run", "--out", tmp_path / "out")[0] == 0
     assert rtd("report", tmp_path / "run", "--out", tmp_path / "page.html")[0] == 0
     assert "Replaced Token Detection" not in (tmp_path / "out/README.md").read_text().split("##")[0]

@@ -32,10 +32,12 @@ def resumed_config(
     fixed -= {"recipe", *open_settings(request.config)}
     if record.notes.given_tokenizer:
         fixed -= set(NEW_TOKENIZER)
+    # A run that only changed a vocabulary holds no networks to train.
+    can_grow = "train.steps" in fixed and "transferred" not in record.networks
     if before.get("train.minutes"):  # which has settled these once and for all
         fixed -= {"train.steps", "optimizer.warmup_steps"}
         fixed -= set() if now["train.minutes"] else {"train.minutes"}
-    elif "train.steps" in fixed and now["train.steps"] > before["train.steps"]:
+    elif can_grow and now["train.steps"] > before["train.steps"]:
         taken["train.steps"] = now["train.steps"]
 
     _refuse_changes(folder, {k: x for k, x in before.items() if k in fixed - taken.keys()}, now)
