@@ -120,6 +120,17 @@ def test_held_out_sentences_and_questions_are_left_out_too(tmp_path):
     assert read("qa", *files).left_out == (1,)
 
 
+def test_a_held_out_query_is_left_out_whatever_comes_with_it(tmp_path):
+    rows = "".join(f"film {n},plot {n},Rome {n}\n" for n in range(5))
+    train = write(tmp_path, "a.csv", "query,positive,negative\n" + rows)
+    pairs = write(tmp_path, "b.csv", "query,positive\nfilm 1,plot 1\nAnna,plot 2\n")
+    (tmp_path / "beir/qrels").mkdir(parents=True)
+    write(tmp_path, "beir/corpus.jsonl", '{"_id": "d", "text": "plot 4"}\n')
+    write(tmp_path, "beir/queries.jsonl", '{"_id": "q", "text": "film 3"}\n')
+    write(tmp_path, "beir/qrels/test.tsv", "query-id\tcorpus-id\tscore\nq\td\t1\n")
+    assert read("embedding", train, pairs, [str(tmp_path / "beir")]).left_out == (1, 3)
+
+
 def test_glue_keeps_its_splits_and_the_training_file_may_be_validated_on(tmp_path):
     lines = ["sentence\tlabel\n", *(f"{a}\t{b}\n" for a, b in ROWS), "plot\t0\n", "the\t1\n"]
     train = write(tmp_path, "a.tsv", "".join(lines[:-2]))

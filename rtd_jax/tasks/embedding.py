@@ -76,8 +76,9 @@ class PairReader(Reader):
         return f"the query {example.texts[0]!r} and its answer {example.texts[1]!r}"
 
     def identity(self, example: Example) -> tuple[str, ...] | None:
-        """A collection's documents may be trained on. Only its queries must be new."""
-        return None if example.target == CANDIDATE else super().identity(example)
+        """Answers and a collection's documents may be trained on. Only queries must be new."""
+        first = example._replace(texts=example.texts[:1])
+        return None if example.target == CANDIDATE else super().identity(first)
 
 
 class VectorHead(Head):
