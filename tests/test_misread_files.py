@@ -380,3 +380,32 @@ def test_places_in_composed_text_lead_back_to_the_same_characters(text):
     for index, character in enumerate(composed):
         if character == " ":
             assert unicodedata.normalize("NFC", text[: places[index]]) == composed[:index]
+
+
+def test_queries_whose_answers_have_no_known_name_are_not_taken_for_documents(tmp_path):
+    rows = [{"query": x, "answers": ["Rome", "Anna"], "labels": [1, 0]} for x in ("Where", "Who")]
+    path = write(tmp_path, "a.jsonl", "\n".join(map(json.dumps, rows)))
+    with pytest.raises(UserError, match="pair_field=NAME"):
+        read("embedding", path)
+    cases = read("embedding", path, data__pair_field="answers").training[0]
+    assert cases[0].example.texts == ("Where", "Rome", "Anna")
+
+
+@pytest.mark.parametrize(
+    ("task", "trained", "held_out", "cause"),
+    [
+        ("classification", "2", "n/a", "b.tsv, line 3.*missing value"),
+        ("classification", "2", "0,2", "b.tsv, line 3.*joins several"),
+        ("multilabel", "0|2", "n/a", "b.tsv, line 3.*missing value"),
+        ("classification", '{"choices": ["card"]}', "0", "a.tsv, line 3.*one word"),
+        ("multilabel", "(card, lost)", "0", "a.tsv, line 3.*inside brackets"),
+        ("multilabel", "card, fees (monthly, yearly)", "0", "a.tsv, line 3.*inside brackets"),
+    ],
+)
+def test_a_cell_that_is_no_label_is_refused_in_either_file(
+    task, trained, held_out, cause, tmp_path
+):
+    train = write(tmp_path, "a.tsv", f"text\tlabel\ngood\t0\nbad\t{trained}\n")
+    validation = write(tmp_path, "b.tsv", f"text\tlabel\nfilm\t0\nplot\t{held_out}\n")
+    with pytest.raises(UserError, match=cause):
+        read(task, train, validation)

@@ -106,7 +106,11 @@ class ClassHead(WholeTextHead, CalibratedHead):
         return np.int32(IGNORED if index is None else index)
 
     def encode(self, examples: Sequence[Example]) -> list[EncodedExample]:
-        report_unseen(((x.origin, x.target) for x in examples if x.target is not None), self.labels)
+        uses = [(x.origin, x.target) for x in examples if x.target is not None]
+        unseen = {x: origin for origin, x in reversed(uses) if self.labels.class_of(x) is None}
+        refuse_missing_marks(unseen, self.labels)
+        refuse_joined_labels(unseen, self.labels)
+        report_unseen(uses, self.labels)
         return super().encode(examples)
 
     def decode(self, case: EncodedExample, outputs: Outputs) -> Prediction:

@@ -61,9 +61,9 @@ def distinct_labels(spellings: Iterable[str]) -> Labels:
     return Labels(groups[key][0] for key in sorted(groups, key=int if numeric else str))
 
 
-def refuse_missing_marks(origins: Mapping[str, Origin]) -> None:
+def refuse_missing_marks(origins: Mapping[str, Origin], others: Iterable[str] = ()) -> None:
     """`none` is a usual class, so it marks a missing value only among numbers."""
-    numbered = all(key.isdecimal() for key in set(map(label_key, origins)) - {"none"})
+    numbered = all(key.isdecimal() for key in set(map(label_key, [*origins, *others])) - {"none"})
     for label, origin in origins.items():
         if (key := label_key(label)) in _MISSING_MARKS or (key == "none" and numbered):
             raise UserError(
@@ -72,10 +72,12 @@ def refuse_missing_marks(origins: Mapping[str, Origin]) -> None:
             )
 
 
-def refuse_joined_labels(origins: Mapping[str, Origin]) -> None:
+def refuse_joined_labels(origins: Mapping[str, Origin], others: Iterable[str] = ()) -> None:
     """Each combination would become a class of its own. A name may still hold a comma."""
-    keys = set(map(label_key, origins))
+    keys = set(map(label_key, [*origins, *others]))
     for label, origin in origins.items():
+        if label.startswith("{") and label.endswith("}"):
+            raise UserError(f"{origin}: the label is {label!r:.40}. Give one word or one number.")
         parts = set(filter(None, re.split(r"[][{}'\"]|\s*[,;|]\s*", label_key(label))))
         known = [part in keys for part in parts]
         tight = re.search(r"[,;|]\S", label) and any(known)

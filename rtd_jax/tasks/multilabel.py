@@ -15,7 +15,14 @@ from rtd_jax.errors import UserError
 from rtd_jax.objectives.losses import binary_cross_entropy
 from rtd_jax.tasks.calibration import CalibratedHead
 from rtd_jax.tasks.cells import flag
-from rtd_jax.tasks.examples import Example, Labels, Prediction, distinct_labels, report_unseen
+from rtd_jax.tasks.examples import (
+    Example,
+    Labels,
+    Prediction,
+    distinct_labels,
+    refuse_missing_marks,
+    report_unseen,
+)
 from rtd_jax.tasks.head import EncodedExample, Outputs
 from rtd_jax.tasks.objective import Loss, holds_piece
 from rtd_jax.tasks.reader import Reader
@@ -72,6 +79,7 @@ class LabelSetHead(WholeTextHead, CalibratedHead):
             for label in example.target or ()
             if self.labels.class_of(label) is None
         }
+        refuse_missing_marks(unseen, self.labels)
         for label, origin in unseen.items():
             if any(self.labels.class_of(part) is not None for part in re.split("[|;,\n]", label)):
                 raise UserError(

@@ -110,7 +110,8 @@ def _has_pairs(table: Table, config: TaskConfig) -> bool:
     if (query := columns.take(TEXT)) and columns.take(ANSWER.after(query)):
         return True
     columns.take_all(_TITLE)
-    if not query and len(columns.left) > 1:
+    opens_pair = query and ANSWER.after(query) != ANSWER
+    if (opens_pair and columns.left) or (not query and len(columns.left) > 1):
         raise UserError(
             f"{table.origin} has the columns {table.listing()}. For pairs, call them 'query' "
             "and 'positive', or name them with --set data.text_field=NAME and --set "

@@ -20,6 +20,9 @@ from rtd_jax.tasks.glue import COLA_COLUMNS, GLUE
 
 _TEXT_HEADER = re.compile(r'(^|\t)[ "]*(sentence|text)[ "]*(\t|$)', re.IGNORECASE)
 _SEPARATORS = "|;,\n"
+_MARK_IN_BRACKETS = re.compile(
+    rf"[(\[{{][^()[\]{{}}{_SEPARATORS}]+[{_SEPARATORS}][^()[\]{{}}]+[)\]}}]"
+)
 
 
 def read_rows(
@@ -207,6 +210,12 @@ def _separator(examples: Sequence[Example], training: bool) -> str | None:
     if len(marks) > 1:
         places = " and ".join(f"{x.origin} has {mark!r}" for mark, x in marks.items())
         raise UserError(f"Among the labels, {places}. {remedy}.")
+    for example in plain:
+        if _MARK_IN_BRACKETS.search(str(example.target)):
+            raise UserError(
+                f"{example.origin}: the labels {example.target!r:.60} would be parted inside "
+                f'brackets. {remedy}, or give a plain list, as in ["a", "b"].'
+            )
     if training and not marks and plain and not any(lists):
         raise UserError(
             f"No example in {plain[0].origin.file} has several labels parted by '|', ';' or ','. "
