@@ -118,6 +118,16 @@ def test_trimming_changes_only_the_vocabulary(kind, rtd, tmp_path):
         torch.testing.assert_close(new, old)
 
 
+def test_a_classifier_with_new_words_and_no_training_no_longer_predicts(rtd, text_file, tmp_path):
+    model = save(
+        reference("BertForSequenceClassification", num_hidden_layers=1), tmp_path / "model"
+    )
+    settings = ["train.steps=0", "tokenizer.transfer=extend"]
+    assert rtd(*adapt(model, text_file, tmp_path / "run", *settings))[0] == 0
+    assert rtd("predict", tmp_path / "run", "the meal")[0] == 2
+    assert rtd_jax.load(tmp_path / "run").export(tmp_path / "out")["class"] == "BertModel"
+
+
 def test_new_words_keep_a_trained_correction_head(rtd, roberta, text_file, tmp_path):
     first, trimmed, last = (tmp_path / name for name in ("first", "trimmed", "last"))
     rtd(*adapt(roberta, text_file, first, "train.steps=2", "tokenizer.transfer=keep"))

@@ -17,7 +17,7 @@ from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import UserError
 from rtd_jax.inference.loading import load_model, stored_networks
 from rtd_jax.models.catalog import spec_to_json
-from rtd_jax.models.stored import ModelLike, StoredModel, fingerprint
+from rtd_jax.models.stored import ModelLike, StoredModel, TrainedNetwork, fingerprint
 from rtd_jax.models.vocabulary import with_tokenizer
 from rtd_jax.objectives.catalog import fresh_networks, objective_class
 from rtd_jax.objectives.generators import generator_kind
@@ -79,6 +79,8 @@ def new_start(run: Run, request: Request[PretrainConfig], inputs: Inputs) -> Sta
     recipe, corpora, comparison = new_corpora(run, recipe, inputs.sources, first)
     tokenizer = corpora[0].tokenizer
     model, generator = (x and with_tokenizer(x, tokenizer) for x in (model, generator))
+    if model and recipe.train.steps == 0 and recipe.tokenizer.transfer != "trim":
+        model = _without_task(model)
     networks, weights = _networks(recipe, tokenizer, model, generator)
 
     # What the workdir will say of them.
@@ -156,6 +158,16 @@ def _with_transfer(request: Request[PretrainConfig], inputs: Inputs) -> Request[
     else:
         return request
     return replace(request, config=update(request.config, {"tokenizer.transfer": implied}))
+
+
+def _without_task(model: StoredModel) -> StoredModel:
+    """New tokens change what a model predicts, so it is no longer fit for its task."""
+    spec, params, known = model.network.spec, model.network.params, model.metadata
+    if spec.head in ("mlm", "rtd") or (spec.head == "none" and not known.pooling):
+        return model
+    body = {name: part for name, part in params.items() if name not in ("head", "pooling")}
+    known = replace(known, task=None, pooling=None, carried=known.carried.after_training())
+    return replace(model, network=TrainedNetwork(spec.with_head("none"), body), metadata=known)
 
 
 def _networks(
