@@ -13,8 +13,12 @@ _MOST_SHOWN = 50
 
 
 class TraceResult(dict[str, Any]):
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace.to_json())
+        self._trace = trace
+
     def _repr_html_(self) -> str:
-        return _html(Trace(**self))
+        return _html(self._trace)
 
 
 class ScoreResult(dict[str, Any]):

@@ -202,7 +202,7 @@ class Model(Loaded):
         >>> trace["loss"] > trace["generator_loss"] > 0
         True
         """
-        return TraceResult(trace(self._stored, text, seed).to_json())
+        return TraceResult(trace(self._stored, text, seed))
 
     def export(
         self,

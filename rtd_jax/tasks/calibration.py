@@ -40,9 +40,10 @@ class CalibratedHead(Head):
         return fitted
 
     def mean_loss(self, cases: Sequence[EncodedExample], outputs: Sequence[Outputs]) -> float:
-        """Of the probabilities that it predicts."""
-        logits, truth = self.labelled(cases, outputs)
-        return float(self.losses(self.calibrated(logits), truth).mean())
+        """Of the probabilities that it predicts. A few cases at a time, as labels may be many."""
+        parts = (slice(first, first + 16) for first in range(0, len(cases), 16))
+        found = (self.labelled(cases[part], outputs[part]) for part in parts)
+        return float(np.concatenate([self.losses(self.calibrated(x), y) for x, y in found]).mean())
 
     def in_target_units(self, params: Params) -> tuple[TaskSpec, Params]:
         output = params["head"]["output"]
