@@ -1,98 +1,116 @@
-"""Adapts a released model to a text, fine-tunes the result, and prints one line of JSON.
+"""The yardstick of `adapt`: what it gains in a field, and what it costs on other tasks.
 
-    python benchmarks/adapting.py DATA [--model MODEL] [--set KEY=VALUE]... [--tasks ncbi stsb]
+    python benchmarks/adapting.py DATA [FIELD...] [--seeds 3] [--set KEY=VALUE]...
 
-DATA holds `biomed/text`, `biomed/ncbi-disease`, `glue`, `multilingual` and `tagging`. With no
-`--set`, the model is scored as it was downloaded. What a run learns depends on its steps and not on
-the clock, so `train.steps` replays a budget that `train.minutes` has measured. Scores are those of
-the last epoch, so that nothing is chosen on the file that is scored.
+For each seed it adapts a model to the field's text, and fine-tunes both that and the download with
+the same seed and settings. DATA holds `biomed`, `finance`, `hausa` and `glue`. Every run keeps its
+workdir under `--out`, so the same command goes on where it stopped. Choose settings by the dev
+column alone. The budget is by the clock, so run nothing else meanwhile.
 """
 
 import argparse
-import json
-import subprocess
-import sys
-import tempfile
-import time
+import statistics
 from pathlib import Path
+from typing import NamedTuple
 
 import rtd_jax
 from rtd_jax.cli import process
+from rtd_jax.config.parsing import parse_assignments
+from rtd_jax.config.settings import PretrainConfig
 
-# The task, its training file, the file that settings were chosen on, the one to report, the score,
-# and the epochs and learning rate for BERT-Tiny.
-NCBI, UD = "biomed/ncbi-disease/", "tagging/ud-turkish-imst/"
-TASKS = {
-    "ncbi": (
-        "tagging",
-        NCBI + "train-1000.txt",
-        NCBI + "dev.txt",
-        NCBI + "test.txt",
-        "f1",
-        15,
-        1e-3,
-    ),
-    "sst2": ("sst2", "glue/SST-2/train.tsv", "glue/SST-2/dev.tsv", None, "accuracy", 1, 3e-4),
-    "stsb": ("stsb", "glue/STS-B/train.tsv", "glue/STS-B/dev.tsv", None, "spearman", 4, 3e-4),
-    "turkish": ("tagging", UD + "train.conllu.xz", UD + "dev.conllu.xz", None, "accuracy", 1, 3e-4),
+TINY, MINILM = "google/bert_uncased_L-2_H-128_A-2", "sentence-transformers/all-MiniLM-L6-v2"
+MASKING = {  # the best that was found for masked language modelling
+    "objective.name": "mlm",
+    "generator.kind": "trained",
+    "objective.correction_weight": 0,
+    "objective.same_document_weight": 0,
+    "objective.selection": "words",
+    "objective.selection_rate": 0.4,
+    "objective.mask_share": 0.6,
+    "optimizer.learning_rate": 7e-4,
+    "optimizer.token_rate_factor": 1,
 }
 
 
-def adapt(arguments: argparse.Namespace, workdir: Path) -> dict:
-    command = [sys.executable, "-m", "rtd_jax", "pretrain", "--config=adapt", "--json"]
-    command += [f"--init={arguments.model}", f"--data={arguments.data / arguments.text}"]
-    command += [f"--workdir={workdir}", *(f"--set={each}" for each in arguments.set)]
-    began = time.monotonic()
-    figures = json.loads(subprocess.check_output(command))
-    config = json.loads((workdir / "config.json").read_text())["config"]
-    kept = {name: figures.get(name) for name in ("step", "vocab_size", "tokens_per_word")}
-    chosen = {"batch": config["train"]["batch_size"], "rate": config["optimizer"]["learning_rate"]}
-    return kept | chosen | {"seconds": round(time.monotonic() - began)}
+class Job(NamedTuple):
+    task: str
+    folder: str
+    files: tuple[str, ...]  # to train, to validate and to test
+    score: str
+    settings: dict | None = None
 
 
-def fine_tune(model: Path, name: str, arguments: argparse.Namespace, workdir: Path) -> dict:
-    task, train, dev, test, score, epochs, rate = TASKS[name]
-    settings = {
-        "train.epochs": arguments.epochs or epochs,
-        "optimizer.learning_rate": arguments.rate or rate,
-        "train.seeds": arguments.seeds,
-        "train.keep_best": False,
-    }
-    train, dev, test = (file and arguments.data / file for file in (train, dev, test))
-    result = rtd_jax.finetune(
-        model, task=task, train=train, validation=dev, test=test, workdir=workdir, settings=settings
-    )
-    runs = result.get("seeds", [result])
-    scores = {f"{name} dev": [run[score] for run in runs]}
-    if test:
-        scores[f"{name} test"] = [run["files"][str(test)][score] for run in runs]
-    return {key: [round(each, 4) for each in values] for key, values in scores.items()}
+class Field(NamedTuple):
+    model: str
+    text: str
+    jobs: tuple[str, ...]
+    settings: dict
+
+
+CONLL, CSV = ("train-1000.txt", "dev.txt", "test.txt"), ("train.csv", "dev.csv", "test.csv")
+GLUE, LAST = ("train.tsv", "dev.tsv"), {"train.keep_best": False}  # its dev file must not choose
+JOBS = {
+    "NCBI-disease": Job("tagging", "biomed/ncbi-disease", CONLL, "f1"),
+    "STS-B": Job("stsb", "glue/STS-B", GLUE, "spearman", LAST | {"train.epochs": 4}),
+    "MRPC": Job("mrpc", "glue/MRPC", GLUE, "f1", LAST | {"train.epochs": 4}),
+    "SST-2": Job("sst2", "glue/SST-2", GLUE, "accuracy", LAST | {"train.epochs": 1}),
+    "Central banks": Job("classification", "finance", CSV, "f1"),
+    "Hausa names": Job("tagging", "hausa/names", CONLL, "f1"),
+    "Hausa pairs": Job("regression", "hausa/pairs", CSV, "spearman"),
+}
+TEN = {"train.minutes": 10}
+FIELDS = {
+    "biomed": Field(TINY, "biomed/text", ("NCBI-disease", "STS-B", "MRPC", "SST-2"), TEN),
+    "masking": Field(TINY, "biomed/text", ("NCBI-disease",), TEN | MASKING),
+    "finance": Field(TINY, "finance/text.txt.xz", ("Central banks",), TEN),
+    "hausa": Field(TINY, "hausa/text.txt.xz", ("Hausa names", "Hausa pairs"), TEN),
+    "minilm": Field(MINILM, "biomed/text", ("NCBI-disease",), {"train.minutes": 30}),
+}
+
+
+def scores(model: str | Path, job: Job, data: Path, workdir: Path, seed: int) -> list[float]:
+    """On the dev file, and on the test file if there is one."""
+    paths = [data / job.folder / name for name in job.files]
+    files = dict(zip(("train", "validation", "test"), paths, strict=False))
+    settings = (job.settings or {}) | {"seed": seed}
+    result = rtd_jax.finetune(model, task=job.task, workdir=workdir, settings=settings, **files)
+    return [part[job.score] for part in (result, result.get("test")) if part]
+
+
+def cells(by_seed: list[list[float]]) -> str:
+    def cell(values: tuple[float, ...]) -> str:
+        spread = f" ± {statistics.stdev(values):.3f}" if len(values) > 1 else ""
+        return f"{statistics.mean(values):.3f}{spread}"
+
+    return " | ".join([*map(cell, zip(*by_seed, strict=True)), ""][:2])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--model", default="google/bert_uncased_L-2_H-128_A-2")
-    parser.add_argument("--text", default="biomed/text", help="under DATA")
+    parser.add_argument("fields", nargs="*", default=list(FIELDS), help=", ".join(FIELDS))
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS, help="only these")
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
-    parser.add_argument("--tasks", nargs="*", default=["ncbi"], choices=TASKS)
-    parser.add_argument("--seeds", type=int, default=3, help="of fine-tuning")
-    parser.add_argument("--epochs", type=int, help="of fine-tuning")
-    parser.add_argument("--rate", type=float, help="of fine-tuning")
-    parser.add_argument("--workdir", type=Path, help="keep the adapted model here")
+    parser.add_argument("--out", type=Path, default=Path("runs/adapting"))
     arguments = parser.parse_args()
     process.set_up()
     process.keep_step_memory()
+    data, out, seeds = arguments.data, arguments.out, range(arguments.seeds)
+    changes = parse_assignments(arguments.set, PretrainConfig)
 
-    result = {"model": arguments.model, "set": arguments.set}
-    with tempfile.TemporaryDirectory() as scratch:
-        model = arguments.model
-        if arguments.set:
-            model = arguments.workdir or Path(scratch, "adapted")
-            result |= adapt(arguments, model)
-        for name in arguments.tasks:
-            result |= fine_tune(model, name, arguments, Path(scratch, name))
-    print(json.dumps(result))
+    print("| Field | Task | Download, dev | Test | Adapted, dev | Test |\n" + "| --- " * 6 + "|")
+    for name in arguments.fields:
+        field, place = FIELDS[name], out / ",".join([name, *arguments.set])
+        for seed in seeds:
+            settings = field.settings | changes | {"seed": seed}
+            inputs = {"data": data / field.text, "init": field.model}
+            rtd_jax.pretrain("adapt", workdir=place / str(seed), settings=settings, **inputs)
+        for title in (each for each in field.jobs if each in arguments.jobs):
+            job, plain = JOBS[title], out / field.model
+            before = [scores(field.model, job, data, plain / f"{title}-{n}", n) for n in seeds]
+            after = [scores(place / str(n), job, data, place / f"{title}-{n}", n) for n in seeds]
+            print(f"| {name} | {title} | {cells(before)} | {cells(after)} |", flush=True)
 
 
 if __name__ == "__main__":

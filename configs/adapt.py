@@ -12,12 +12,16 @@ import rtd_jax
 
 def get_config() -> ConfigDict:
     config = rtd_jax.get_config()
-    config.model.dropout = 0.0
+    config.model.update(dropout=0.0, keep_class=True)
     # Random tokens cost nothing to draw, and teach a released model as much as a generator's.
     config.generator.kind = "uniform"
     config.objective.update(selection_rate=0.3, softmax_size=1024)
-    config.objective.update(discriminator_weight=2.0, correction_weight=1.0)
+    config.objective.update(
+        discriminator_weight=2.0, correction_weight=1.0, same_document_weight=1.0
+    )
     config.optimizer.update(name="adamw", learning_rate=None, beta2=0.98)
+    # A field is learned mostly by the words. The layers move slowly, and so keep their skills.
+    config.optimizer.token_rate_factor = 6.0
     config.train.update(steps=None, batch_size=None, sequence_length=None)
     config.tokenizer.update(transfer=None, kind=None, vocab_size=None, lowercase=None)
     config.evaluation.rows = 128

@@ -10,7 +10,8 @@ import pytest
 import torch
 import transformers
 from hub_models import RTD_HEAD, load_stock, reference, run_stock, save
-from runs import assert_identical, light_arguments, pretrain_arguments, saved_state
+from runs import assert_identical, light_arguments, metrics, pretrain_arguments, saved_state
+from sklearn.metrics import roc_auc_score
 from small_steps import assert_close, small_spec
 
 import rtd_jax
@@ -19,6 +20,8 @@ from rtd_jax.runs import budget
 from rtd_jax.training.trainer import Trainer
 
 pytestmark = pytest.mark.slow
+
+BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 
 
 @pytest.fixture
@@ -126,6 +129,35 @@ def test_a_classifier_with_new_words_and_no_training_no_longer_predicts(rtd, tex
     assert rtd(*adapt(model, text_file, tmp_path / "run", *settings))[0] == 0
     assert rtd("predict", tmp_path / "run", "the meal")[0] == 2
     assert rtd_jax.load(tmp_path / "run").export(tmp_path / "out")["class"] == "BertModel"
+
+
+def test_adapt_learns_on_a_bert_which_stays_a_bert_that_can_compare_texts(rtd, text_file, tmp_path):
+    """The skill is that of the release's own next-sentence head, on the exported body."""
+    settings = ["train.steps=120", "train.batch_size=8", "train.sequence_length=64"]
+    settings += ["evaluation.every_steps=20", "data.heldout_share=0.2", "tokenizer.transfer=keep"]
+    status, output, messages = rtd(*adapt(BERT_TINY, text_file, tmp_path / "run", *settings))
+    assert status == 0 and json.loads(output)["generator_loss"] is None, messages
+    first, *_, last = (x for x in metrics(tmp_path / "run") if x["split"] == "heldout")
+    assert last["correction_loss"] < 0.95 * first["correction_loss"]
+    assert last["same_document_accuracy"] > 0.6
+
+    rtd_jax.load(tmp_path / "run").export(tmp_path / "out")
+    model = transformers.BertForNextSentencePrediction.from_pretrained(BERT_TINY)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(BERT_TINY)
+    texts = [x.split() for x in text_file.read_text().split("\n\n") if len(x.split()) > 30][:100]
+    starts, ends = ([" ".join(x[part]) for x in texts] for part in (slice(15), slice(15, 30)))
+    pairs = tokenizer(starts * 2, ends + ends[50:] + ends[:50], padding=True, return_tensors="pt")
+
+    def skill():
+        with torch.no_grad():
+            return roc_auc_score([1] * 100 + [0] * 100, model(**pairs).logits.softmax(-1)[:, 0])
+
+    before = skill()
+    model.bert, loading = transformers.AutoModel.from_pretrained(
+        tmp_path / "out", output_loading_info=True
+    )
+    assert type(model.bert).__name__ == "BertModel" and not loading["missing_keys"]
+    assert skill() > before - 0.02 > 0.7
 
 
 def test_new_words_keep_a_trained_correction_head(rtd, roberta, text_file, tmp_path):

@@ -1,5 +1,7 @@
 """The defining property of each method that followed ELECTRA, and of the paper's ablations."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -130,6 +132,19 @@ def test_a_uniform_generator_has_no_weights_and_samples_every_token_alike():
     counts = np.bincount(outputs.samples[masked.used])
     assert not outputs.right.any()
     assert len(counts) == VOCABULARY.size and stats.chisquare(counts).pvalue > 1e-3
+
+
+def test_a_uniform_generator_has_no_loss_and_draws_the_corpuss_tokens_in_evaluation_too():
+    known = replace(VOCABULARY, frequencies=(0.0,) * 190 + (0.1,) * 10)
+    changes = {"generator.kind": "uniform", "objective.softmax_size": 16}
+    objective, batch = make_objective(changes, vocabulary=known), make_batch([[62]] * 20, 64)
+    batch.tokens[batch.tokens > 4] = 199
+    for step in (0, None):
+        loss, sums, seen = forward(objective, large_params(objective), batch, step)
+        assert set(seen.shown[seen.masked.selected]) == set(range(190, 200))
+        figures = objective.summarize(sums)
+        assert loss == pytest.approx(50 * figures["discriminator_loss"])
+        assert not any(name.startswith("generator") for name in figures)
 
 
 def test_a_frozen_generator_stays_bit_identical_and_has_no_optimizer_state_or_dropout():

@@ -13,6 +13,7 @@ FORMAT = 3
 _CHANGED_DEFAULTS = (
     "model.attention_dropout",
     "objective.mask_share",
+    "optimizer.token_rate_factor",
     "train.attention_dropout",
     "train.keep_best",
 )

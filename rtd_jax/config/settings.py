@@ -53,6 +53,7 @@ class ModelConfig:
     init_scale: Positive = 0.02
     local_window: Count = 64
     repeat_heads: Whole = 0
+    keep_class: bool = False  # of `--init`: a BERT does not become an ELECTRA
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ class ObjectiveConfig:
     discriminator_weight: Weight = 50.0
     correction_weight: Weight = 0.0
     anchor_weight: Weight = 0.0
+    same_document_weight: Weight = 0.0
     softmax_size: Shortlist | None = None  # the whole vocabulary
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from rtd_jax.data.batch import Batch
 from rtd_jax.data.packing import Rows
+from rtd_jax.data.pairing import paired
 from rtd_jax.errors import UserError
 
 
@@ -24,6 +25,7 @@ class TrainingBatches:
         batch_size: int,
         seed: int,
         random_types: bool = True,
+        pairs: bool = False,
     ) -> None:
         if weights and len(weights) != len(rows):
             raise UserError(
@@ -32,7 +34,7 @@ class TrainingBatches:
             )
         self.rows = rows
         self.batch_size = batch_size
-        self.random_types = random_types
+        self.random_types, self.pairs = random_types, pairs
         self._key = _hash(np.zeros(1, np.uint64), seed)
         weights = weights or [len(corpus) for corpus in rows]
         # Each corpus takes its share of the rows that the corpora before it have left.
@@ -41,19 +43,26 @@ class TrainingBatches:
     def batch(self, step: int, part: slice = slice(None)) -> Batch:
         """A part of a step's global batch. No other row is read."""
         numbers = step * self.batch_size + np.arange(self.batch_size)[part]
+        batch, keys = self._rows(numbers, self._key), _hash(_hash(self._key, 0), numbers)
+        if self.pairs:  # the other texts come from a second order of the same rows
+            donors = self._rows(numbers, ~self._key)
+            return paired(batch, donors, draw_lots(keys, batch), self.rows[0].vocabulary)
+        return (
+            batch._replace(types=_draw_types(batch.segments, keys)) if self.random_types else batch
+        )
+
+    def _rows(self, numbers: np.ndarray, key: np.ndarray) -> Batch:
         tokens, segments = np.empty((2, len(numbers), self.rows[0].length), np.int32)
         places, turns = np.arange(len(numbers)), numbers
         for index, (rows, share) in enumerate(zip(self.rows, self._shares, strict=True)):
             before = _taken(turns, share)
             taken = _taken(turns + 1, share) > before
             epochs, positions = np.divmod(before[taken], len(rows))
-            keys = _hash(_hash(self._key, index + 1), epochs)
+            keys = _hash(_hash(key, index + 1), epochs)
             batch = rows.take(permute(positions, len(rows), keys))
             tokens[places[taken]], segments[places[taken]] = batch.tokens, batch.segments
             places, turns = places[~taken], (turns - before)[~taken]
-        if not self.random_types:
-            return Batch(tokens, segments, np.zeros_like(tokens))
-        return Batch(tokens, segments, _draw_types(segments, _hash(_hash(self._key, 0), numbers)))
+        return Batch(tokens, segments, np.zeros_like(tokens))
 
     def passes(self, steps: int) -> list[float]:
         """How many times a run of this length goes through each corpus."""
@@ -82,6 +91,12 @@ def permute(positions: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
         places[outside] = left * side + right
         outside = places >= size
     return places.astype(np.int64)
+
+
+def draw_lots(keys: np.ndarray, batch: Batch) -> np.ndarray:
+    """A random number for each position, from one key for each row."""
+    bits = _hash(keys.astype(np.uint64)[:, None], np.arange(batch.tokens.shape[1]))
+    return (bits >> 1).astype(np.int64)
 
 
 def _taken(turns: np.ndarray, share: float) -> np.ndarray:

@@ -128,7 +128,7 @@ def _load_workdir(folder: Folder, named_step: int | None = None) -> StoredModel:
     if isinstance(config := record.config, PretrainConfig):
         params |= {"references": frozen} if (frozen := read_references(folder)) else {}
         objective = objective_class(config)(config, networks, tokenizer.vocabulary)
-        network, generator = objective.trained_networks(params)
+        network, generator = objective.finished(params)
     metrics = [line for line in read_metrics(folder) if line["step"] <= step]
     run, notes = StoredRun(record, networks.specs, step, metrics, params, latest), record.notes
     if notes.task:

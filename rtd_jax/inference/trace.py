@@ -64,7 +64,7 @@ def trace(stored: StoredModel, text: str, seed: int = 0) -> Trace:
         candidate_probabilities=probabilities[slots].tolist(),
         generator_losses=generator_losses[slots].tolist(),
         reduction=config.reduction,
-        generator_loss=losses["generator_loss"],
+        generator_loss=losses.get("generator_loss"),
         further_terms={
             kind.name: (kind(objective).weight, losses.get(f"{kind.name}_loss", 0.0))
             for kind in OPTIONAL_TERMS

@@ -200,11 +200,28 @@ class Electra(NetworkSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bert(Electra):
+class BertRelative(Electra):
+    """No class of it has an RTD head, so that leaves as spare tensors beside the body."""
+
+    architecture: ClassVar[str | None] = None
+    has_projection = False
+
+    def head_links(self) -> Links:
+        return spare_detection_links(self.width) if self.head == "rtd" else super().head_links()
+
+    @classmethod
+    def head_in(cls, has: Callable[..., bool]) -> Head | None:
+        return "rtd" if has("rtd_head.") else super().head_in(has)
+
+    def exported_head(self) -> Head | None:
+        return None if self.head == "linear_mlm" else "none" if self.head == "rtd" else self.head
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bert(BertRelative):
     family = "bert"
     title = "A BERT"
-    architecture = None
-    has_projection = False
+    has_pooler = True
 
     class_prefix = "Bert"
     tensor_prefix = "bert."
@@ -240,27 +257,6 @@ class Bert(Electra):
 
     def _classifier_links(self) -> Links:
         yield from dense_links("head/output", "classifier", self.width, self.outputs)
-
-    def exported_head(self) -> Head | None:
-        return None if self.head == "rtd" else self.head
-
-
-@dataclass(frozen=True, kw_only=True)
-class BertRelative(Electra):
-    """It stays itself when pre-trained further, though no class of it has an RTD head."""
-
-    architecture: ClassVar[str | None] = None
-    has_projection = False
-
-    def head_links(self) -> Links:
-        return spare_detection_links(self.width) if self.head == "rtd" else super().head_links()
-
-    @classmethod
-    def head_in(cls, has: Callable[..., bool]) -> Head | None:
-        return "rtd" if has("rtd_head.") else super().head_in(has)
-
-    def exported_head(self) -> Head | None:
-        return None if self.head == "linear_mlm" else "none" if self.head == "rtd" else self.head
 
 
 def after_attention(

@@ -45,6 +45,7 @@ class NetworkSpec(ABC):
     architecture: ClassVar[str | None] = None  # the `model.architecture` that makes a new one
     use_bias: ClassVar[bool] = True  # in dense layers and norms
     has_projection: ClassVar[bool] = False  # from embeddings of another width
+    has_pooler: ClassVar[bool] = False  # a layer on the class token, which classifiers reuse
 
     class_prefix: ClassVar[str]  # of its classes in transformers
     tensor_prefix: ClassVar[str]  # of the body's tensors, in a class with a head

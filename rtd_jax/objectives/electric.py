@@ -23,7 +23,7 @@ from rtd_jax.nn.randomness import Dropout
 from rtd_jax.objectives.generators import Generator
 from rtd_jax.objectives.losses import binary_cross_entropy
 from rtd_jax.objectives.masking import Masked
-from rtd_jax.objectives.objective import Detection, Guessing, Intermediates, Term
+from rtd_jax.objectives.objective import Detection, Guessing, Intermediates
 from rtd_jax.objectives.rtd import ReplacedTokenDetection
 from rtd_jax.objectives.terms.discriminator import DiscriminatorLoss
 from rtd_jax.objectives.terms.generator import GeneratorLoss
@@ -66,7 +66,7 @@ class TowersLoss(GeneratorLoss):
 
 class Electric(ReplacedTokenDetection):
     method = "Pre-trained as Electric, so each logit is an energy with no fixed threshold,"
-    generator_class = TwoTowers
+    generator_class, generator_loss = TwoTowers, TowersLoss
 
     def __call__(
         self, params: Params, batch: Batch, keys: Array, counts: Sums, step: Array | None
@@ -105,10 +105,6 @@ class Electric(ReplacedTokenDetection):
         sums = self.sum_terms(params, seen)
         loss = sum(term.weight * term.mean(sums | counts) for term in self.terms)
         return LossOutput(loss, sums, seen)
-
-    @property
-    def terms(self) -> list[Term]:
-        return [TowersLoss(self), *super().terms[1:]]
 
     def detect(self, params: Params, tokens: Array, segments: Array, noise: Array) -> Array:
         """An energy says how unlikely a token is. Its odds of being noise need the noise's too."""

@@ -18,8 +18,15 @@ _SEED = 0  # fixed, so that figures compare across steps and runs
 _SWAP_RATE = 0.1
 _POOL_ROWS = 4096
 _WATCHED_ROWS = 6
-# Every run reports these. With no discriminator they are not numbers.
-UNMEASURED = ("discriminator_loss", "constant_guess_loss", "discriminator_auc", "random_swap_auc")
+# Every run reports these. Those that its networks do not have are not numbers.
+FIGURES = (
+    "loss",
+    "generator_loss",
+    "discriminator_loss",
+    "constant_guess_loss",
+    "discriminator_auc",
+    "random_swap_auc",
+)
 
 # Is given a few rows' tokens and segments, then what the discriminator read, and its logits.
 Watcher = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], None]
@@ -76,12 +83,13 @@ class Evaluation:
             columns.append([x[text] for x in (*arrays, swapped != batch.tokens)])
             chosen = np.isin(numbers, watched)
             examples.append([x[chosen] for x in (batch.tokens, batch.segments, shown, arrays[0])])
+        figures = dict.fromkeys(FIGURES, float("nan")) | self.objective.summarize(sums)
         if not columns:
-            return self.objective.summarize(sums) | dict.fromkeys(UNMEASURED, float("nan"))
+            return figures
         if watch:
             watch(*map(np.concatenate, zip(*examples, strict=True)))
         logits, replaced, swap_logits, swaps = map(np.concatenate, zip(*columns, strict=True))
-        return self.objective.summarize(sums) | {
+        return figures | {
             "discriminator_auc": auc(logits, replaced),
             "random_swap_auc": auc(swap_logits, swaps),
         }

@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from rtd_jax.config.combinations import GENERATOR_OPTIMIZER, TEMPERATURES, require_defaults
 from rtd_jax.config.settings import GeneratorConfig, OptimizerConfig, PretrainConfig, Sharing
-from rtd_jax.data.batch import Batch
+from rtd_jax.data.batch import Batch, Vocabulary
 from rtd_jax.errors import UserError
 from rtd_jax.models.heads import LMHeadInputs, uniform_logits
 from rtd_jax.models.network import Network
@@ -52,6 +53,7 @@ class GeneratorKind:
     """As it stands, a network of its own that is trained beside the discriminator."""
 
     module: ClassVar[type[Generator] | None] = None  # in place of the objective's
+    has_loss: ClassVar[bool] = True
     learns: ClassVar[bool] = True
     stands_apart: ClassVar[bool] = True  # it has an encoder, which another model can supply
     lends_encoder: ClassVar[bool] = False
@@ -63,6 +65,10 @@ class GeneratorKind:
         """Its logits at the selected positions."""
         hidden = generator.encode(masked.tokens, batch.segments, batch.types, dropout_key)
         return generator.guess(gather(hidden, masked.positions))
+
+    def among(self, guesses: LMHeadInputs, vocabulary: Vocabulary) -> LMHeadInputs:
+        """Its logits in evaluation."""
+        return guesses
 
     def check(self, config: PretrainConfig) -> None:
         """Refuses settings that mean nothing for this kind."""
@@ -152,7 +158,14 @@ class Tied(GeneratorKind):
 class Uniform(GeneratorKind):
     """No network at all."""
 
-    module, learns, stands_apart = UniformGenerator, False, False
+    module, has_loss, learns, stands_apart = UniformGenerator, False, False, False
+
+    def among(self, guesses: LMHeadInputs, vocabulary: Vocabulary) -> LMHeadInputs:
+        """A sampled softmax draws only the corpus's tokens, so evaluation must do the same."""
+        if not any(vocabulary.frequencies):
+            return guesses
+        absent = np.flatnonzero(np.array(vocabulary.frequencies) == 0)
+        return guesses._replace(bias=guesses.bias.at[absent].set(-jnp.inf))
 
     def check(self, config: PretrainConfig) -> None:
         keys = ["generator.embeddings", "generator.output", *GENERATOR_OPTIMIZER, *TEMPERATURES]

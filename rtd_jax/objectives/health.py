@@ -35,7 +35,7 @@ def diagnose(
         return [WORSE_THAN_CHANCE]
     if now < max(3 * warmup_steps, 1000):
         return []
-    lines = [line for line in lines if line.get("generator_loss") is not None]
+    lines = [line for line in lines if not line.keys().isdisjoint(("recall", "generator_loss"))]
     recent = [line for line in lines if line["step"] > 0.75 * now]
     before = [line for line in lines if 0.5 * now < line["step"] <= 0.75 * now]
     if not recent:
@@ -51,9 +51,12 @@ def diagnose(
         guessing = average("discriminator_loss") > 0.99 * free * average("constant_guess_loss")
         return guessing and average("recall") < 0.001
 
-    level = bool(before) and average("generator_loss") > 0.997 * average("generator_loss", before)
+    def stalled() -> bool:
+        level = average("generator_loss") > 0.997 * average("generator_loss", before)
+        return level and average("generator_accuracy") < 0.1
+
     signs = {
         COLLAPSED: "recall" in recent[0] and collapsed(),
-        STALLED: generator_learns and level and average("generator_accuracy") < 0.1,
+        STALLED: generator_learns and bool(before) and stalled(),
     }
     return [warning for warning, seen in signs.items() if seen]

@@ -123,6 +123,14 @@ class Term(ABC):
         """The parameters, with any that it trains for itself."""
         return params
 
+    def starting_weights(self, start: TrainedNetwork) -> Params:
+        """Those of its own that `--init` supplies."""
+        return {}
+
+    def kept(self, params: Params) -> Params:
+        """Those of its own that stay with the trained encoder."""
+        return {}
+
     def reference(self, start: TrainedNetwork | None) -> Params | None:
         """Frozen weights that it reads, as `params["references"][NAME]`. `start` is `--init`."""
         return None
@@ -212,6 +220,12 @@ class PretrainObjective(ABC):
         for term in self.terms:
             params = term.init(key, params)
         return params
+
+    def finished(self, params: Params) -> tuple[TrainedNetwork, TrainedNetwork | None]:
+        """`trained_networks`, with what the terms add to the encoder."""
+        encoder, generator = self.trained_networks(params)
+        kept = {name: part for term in self.terms for name, part in term.kept(params).items()}
+        return replace(encoder, params=encoder.params | kept), generator
 
     def references(self, start: TrainedNetwork | None) -> Params:
         return {x.name: frozen for x in self.terms if (frozen := x.reference(start)) is not None}
@@ -305,10 +319,10 @@ def continued(
     network: TrainedNetwork, stored: StoredModel, config: PretrainConfig
 ) -> TrainedNetwork:
     """A network with the recipe's dropout, and without tokens that its tokenizer lacks."""
-    spec = network.spec.for_pretraining().with_head(network.spec.head)
+    spec = network.spec if config.model.keep_class else network.spec.for_pretraining()
+    spec = spec.with_head(network.spec.head)
     spec = spec.with_dropout(config.model.dropout, config.model.attention_dropout)
     spec = replace(spec, vocab_size=stored.tokenizer.vocabulary.size)
-    params = {
-        name: part for name, part in network.params.items() if name not in ("pooler", "pooling")
-    }
+    dropped = ("pooling",) if spec.has_pooler else ("pooling", "pooler")
+    params = {name: part for name, part in network.params.items() if name not in dropped}
     return TrainedNetwork(spec, map_token_rows(lambda rows: rows[: spec.table_rows], params))

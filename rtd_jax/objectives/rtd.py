@@ -26,6 +26,7 @@ from rtd_jax.training.objective import LossOutput, Sums
 class ReplacedTokenDetection(PretrainObjective):
     method = "Pre-trained by Replaced Token Detection"
     generator_class: ClassVar[type[Generator]] = Generator
+    generator_loss: ClassVar[type[Term]] = GeneratorLoss
 
     def __call__(
         self, params: Params, batch: Batch, keys: Array, counts: Sums, step: Array | None
@@ -40,6 +41,8 @@ class ReplacedTokenDetection(PretrainObjective):
 
         # 2. Generator forward pass, with logits at the selected positions only.
         guesses = model.kind.propose(model.generator, batch, masked, key.generator)
+        if step is None:
+            guesses = model.kind.among(guesses, self.vocabulary)
 
         # 3. Sampling, in the pass over the logits that gives their loss. It passes no gradient.
         forbidden = originals if settings.disallow_correct else None
@@ -69,7 +72,8 @@ class ReplacedTokenDetection(PretrainObjective):
 
     @property
     def terms(self) -> list[Term]:
-        return [GeneratorLoss(self), DiscriminatorLoss(self), *optional_terms(self)]
+        generator = [self.generator_loss(self)] if self.model.kind.has_loss else []
+        return [*generator, DiscriminatorLoss(self), *optional_terms(self)]
 
     @property
     def model(self) -> Pair:

@@ -36,7 +36,7 @@ class Trace:
     discriminator_losses: list[float] = field(default_factory=list)
     # 7. Combined loss
     reduction: str
-    generator_loss: float
+    generator_loss: float | None  # a uniform generator has none
     discriminator_loss: float | None = None
     discriminator_weight: float = 0.0
     further_terms: dict[str, tuple[float, float]]  # each one's weight and loss
@@ -95,7 +95,7 @@ class Trace:
         return table
 
     def _total(self) -> Text:
-        terms = [f"generator {self.generator_loss:.6f}"]
+        terms = [] if self.generator_loss is None else [f"generator {self.generator_loss:.6f}"]
         if self.discriminator_loss is not None:
             terms.append(
                 f"{self.discriminator_weight:g} × discriminator {self.discriminator_loss:.6f}"

@@ -76,7 +76,12 @@ def training_batches(recipe: PretrainConfig, corpora: list[Corpus]) -> TrainingB
     train = recipe.train
     rows = [Rows(each.train, train.sequence_length, each.tokenizer.vocabulary) for each in corpora]
     return TrainingBatches(
-        rows, recipe.data.weights, train.batch_size, recipe.seed, train.random_token_types
+        rows,
+        recipe.data.weights,
+        train.batch_size,
+        recipe.seed,
+        train.random_token_types,
+        bool(recipe.objective.same_document_weight),
     )
 
 

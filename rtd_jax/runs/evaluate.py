@@ -3,7 +3,7 @@
 import logging
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,14 @@ from rtd_jax.checkpoints.metrics import ON_TRAINING_DATA, MetricsLine, without_n
 from rtd_jax.config.parsing import update
 from rtd_jax.config.settings import DataConfig
 from rtd_jax.data import preparing
-from rtd_jax.data.batch import Batch, Params, Vocabulary
+from rtd_jax.data.batch import Batch, Params
 from rtd_jax.data.corpus import Corpus, Stream
+from rtd_jax.data.order import draw_lots
 from rtd_jax.data.packing import Rows
+from rtd_jax.data.pairing import paired
 from rtd_jax.inference.loading import load_model
 from rtd_jax.models.stored import StoredModel
-from rtd_jax.objectives.catalog import stored_objective
+from rtd_jax.objectives.catalog import stored_objective, vocabulary_for
 from rtd_jax.objectives.evaluation import Evaluation, Watcher
 from rtd_jax.objectives.objective import PretrainObjective
 from rtd_jax.runs.prepare import Sources, named, open_corpora, require_tokenizer
@@ -55,9 +57,13 @@ def _on_text(stored: StoredModel, names: list[str], reading: dict[str, Any]) -> 
             streams, remark = _heldout(texts)
         else:
             preparing.prepare(names, Folder(scratch), stored.tokenizer, settings)
-            streams = [Corpus.open(Folder(scratch)).train]
+            texts = [Corpus.open(Folder(scratch))]
+            streams = [texts[0].train]
+        objective = replace(
+            objective, vocabulary=vocabulary_for(objective.config, stored.tokenizer, texts)
+        )
         layout = DeviceLayout("jit")
-        rows = _Sample(streams, length, objective.vocabulary)
+        rows = _Sample(streams, objective)
         each = max(1, _TOKENS_PER_DEVICE // length)
         figures = Evaluation(objective, layout, rows.take, rows.count, each)(layout.place(params))
     return without_nan({"step": stored.run.step if stored.run else None} | figures | remark)
@@ -80,8 +86,8 @@ class HeldOut:
         watch: Watcher | None,
     ) -> "HeldOut":
         (streams, remark), config = _heldout(texts), objective.config
-        length, most = config.train.sequence_length, config.evaluation.rows
-        rows, each = _Sample(streams, length, objective.vocabulary, most), trainer.microbatch_size
+        most = config.evaluation.rows
+        rows, each = _Sample(streams, objective, most), trainer.microbatch_size
         return cls(
             Evaluation(objective, trainer.layout, rows.take, rows.count, each), remark, watch
         )
@@ -105,13 +111,22 @@ class _Sample:
     """Evenly spaced rows of some streams, numbered from 0. Later numbers give padding."""
 
     def __init__(
-        self, streams: Sequence[Stream], length: int, vocabulary: Vocabulary, most: int = 2**31
+        self, streams: Sequence[Stream], objective: PretrainObjective, most: int = 2**31
     ) -> None:
-        self._rows = [Rows(stream, length, vocabulary) for stream in streams]
+        length, self._vocabulary = objective.config.train.sequence_length, objective.vocabulary
+        self._rows = [Rows(stream, length, self._vocabulary) for stream in streams]
+        self._pairs = bool(objective.config.objective.same_document_weight)
         self._total = sum(map(len, self._rows))
         self.count = min(self._total, most)
 
     def take(self, numbers: np.ndarray) -> Batch:
+        batch = self._single(numbers)
+        if not self._pairs:
+            return batch
+        donors = self._single((numbers + self.count // 2) % self.count)
+        return paired(batch, donors, draw_lots(numbers, batch), self._vocabulary)
+
+    def _single(self, numbers: np.ndarray) -> Batch:
         wanted = numbers.astype(np.int64) * self._total // self.count
         batch = self._rows[0].take(wanted)
         for before, rows in zip(self._rows, self._rows[1:], strict=False):

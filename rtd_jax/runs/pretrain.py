@@ -22,7 +22,7 @@ from rtd_jax.models.catalog import architectures
 from rtd_jax.models.stored import ModelLike
 from rtd_jax.nn.attention.choice import compute_for
 from rtd_jax.objectives.catalog import fresh_networks, objective_class, vocabulary_for
-from rtd_jax.objectives.evaluation import UNMEASURED
+from rtd_jax.objectives.evaluation import FIGURES
 from rtd_jax.objectives.generators import generator_kind
 from rtd_jax.objectives.health import diagnose
 from rtd_jax.objectives.objective import Networks, PretrainObjective
@@ -119,7 +119,7 @@ def _only_transfer(run: Run, start: StartingPoint) -> dict[str, Any]:
     """Stores a model that has a new vocabulary, and is otherwise as it came."""
     if run.describe(start.record, start.tokenizer) is None:
         store(run.folder / "checkpoints", start.weights or {})
-    return {"step": 0} | dict.fromkeys(("loss", "generator_loss", *UNMEASURED))
+    return {"step": 0} | dict.fromkeys(FIGURES)
 
 
 def make_objective(

@@ -182,9 +182,13 @@ def _networks(
         weights = {name: part.params for name, part in parts.items() if part}
         weights |= {"correction": model.correction} if model.correction else {}
         return Networks({name: part.spec for name, part in parts.items() if part}), weights
-    if model or generator:
-        return objective_class(recipe).from_pretrained(recipe, model, generator)
-    return fresh_networks(recipe, tokenizer.vocabulary.size), None
+    if not (model or generator):
+        return fresh_networks(recipe, tokenizer.vocabulary.size), None
+    networks, weights = objective_class(recipe).from_pretrained(recipe, model, generator)
+    if model:
+        for term in objective_class(recipe)(recipe, networks, tokenizer.vocabulary).terms:
+            weights |= term.starting_weights(model.network)
+    return networks, weights
 
 
 def _with_given_tokenizer(
