@@ -149,7 +149,7 @@ def _plan(run: Run, start: TaskStart, seed: int, validation: _Validation) -> Pla
         worst_loss=1000 * task.head.blind_loss(validation.cases),
         max_skipped_steps=config.train.max_skipped_steps,
         tokens_per_step=batches.tokens_per_step,
-        keep_best_by=task.scorer.best_by if config.train.keep_best else None,
+        keep_best_by=task.scorer.merit if config.train.keep_best else None,
         patience=start.patience,
         evaluates_first=task.scorer.scores_before_training,
         fitted=TaskSpec.FITTED,

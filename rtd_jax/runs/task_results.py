@@ -40,7 +40,7 @@ def course_of(
         log.info(f"The run ended after {epochs} of {planned} epochs, as it no longer improved.")
     if best is not None:
         which = f"epoch {best} of {epochs}" if best else "the one before training"
-        log.info(f"The model is {which}, which had the best validation {scorer.best_by}.")
+        log.info(f"The model is {which}, which did best on the validation file.")
     name = scorer.main_score if scorer.best_by in LOSSES else scorer.best_by
     if scored.scores.get(name) == 0:
         log.warning(f"The validation {name} is 0. Train anew with more epochs or examples.")

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from difflib import get_close_matches
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -147,6 +147,10 @@ class ClassScorer(Scorer):
         if self.spec.calibrates and self.spec.name not in GLUE:
             return "loss"
         return {"cola": "matthews", "mrpc": "f1", "qqp": "f1"}.get(self.spec.name, "accuracy")
+
+    def merit(self, scores: dict[str, Any]) -> float:
+        """By its loss alone, an early epoch that hardly ever predicts some label could win."""
+        return super().merit(scores) + (scores["f1"] / 2 if self.best_by == "loss" else 0)
 
     @property
     def positive_label(self) -> str | None:

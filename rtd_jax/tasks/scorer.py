@@ -52,6 +52,10 @@ class Scorer(ABC):
                 return False
         return len(expected) > 1
 
+    def merit(self, scores: dict[str, Any]) -> float:
+        """The epoch in which this is highest is kept."""
+        return float(-scores["loss"] if self.best_by == "loss" else scores[self.best_by])
+
     @property
     def best_by(self) -> str:
         """The score by which the best epoch is chosen, or "loss"."""

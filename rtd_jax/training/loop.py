@@ -43,7 +43,7 @@ class TrainingJob:
     worst_loss: float  # on held-out data, beyond which the run has diverged
     # Warnings about the course of the run, given its training lines so far.
     diagnose: Callable[[Sequence[MetricsLine]], list[str]] = lambda lines: []
-    keep_best_by: str | None = None  # a held-out score, or "loss": its best step is kept
+    keep_best_by: Callable[[MetricsLine], float] | None = None  # the merit of held-out figures
     patience: int | None = None  # steps in which neither that nor the loss improves, to end it
     evaluates_first: bool = False  # before any training
     fitted: Sequence[str] = ()  # held-out figures that the weights need, and are saved with
@@ -228,13 +228,10 @@ class Loop:
         return heldout
 
     def _beats_best(self, heldout: MetricsLine) -> bool:
-        """Of equal scores, the lower loss wins."""
-        name = str(self.job.keep_best_by)
-
-        def merit(line: MetricsLine) -> tuple[float, float]:
-            return 0 if name == "loss" else line[name], -line["loss"]
-
-        return not self._best or merit(heldout) > merit(self._best)
+        """Of equal merits, the lower loss wins."""
+        merit, best = self.job.keep_best_by, self._best
+        assert merit
+        return not best or (merit(heldout), -heldout["loss"]) > (merit(best), -best["loss"])
 
     def _stored_best(self, step: int) -> MetricsLine | None:
         lines, best = self.metrics.lines if self.metrics else [], self.checkpoints.best(step)
