@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from hub_models import RTD_HEAD, load_stock, reference, run_stock, save
-from runs import assert_identical, light_arguments, metrics, pretrain_arguments, saved_state
+from runs import assert_identical, light_arguments, pretrain_arguments, saved_state
 from sklearn.metrics import roc_auc_score
 from small_steps import assert_close, small_spec
 
@@ -133,13 +133,16 @@ def test_a_classifier_with_new_words_and_no_training_no_longer_predicts(rtd, tex
 
 def test_adapt_learns_on_a_bert_which_stays_a_bert_that_can_compare_texts(rtd, text_file, tmp_path):
     """The skill is that of the release's own next-sentence head, on the exported body."""
-    settings = ["train.steps=120", "train.batch_size=8", "train.sequence_length=64"]
-    settings += ["evaluation.every_steps=20", "data.heldout_share=0.2", "tokenizer.transfer=keep"]
-    status, output, messages = rtd(*adapt(BERT_TINY, text_file, tmp_path / "run", *settings))
-    assert status == 0 and json.loads(output)["generator_loss"] is None, messages
-    first, *_, last = (x for x in metrics(tmp_path / "run") if x["split"] == "heldout")
+
+    def held_out(name, *settings):
+        sizes = ["train.batch_size=8", "train.sequence_length=64", "evaluation.rows=64"]
+        sizes += ["data.heldout_share=0.2", "tokenizer.transfer=keep"]
+        return json.loads(rtd(*adapt(BERT_TINY, text_file, tmp_path / name, *sizes, *settings))[1])
+
+    first = held_out("untrained", "train.steps=1", "optimizer.learning_rate=1e-12")
+    last = held_out("run", "train.steps=80")
     assert last["correction_loss"] < 0.95 * first["correction_loss"]
-    assert last["same_document_accuracy"] > 0.6
+    assert last["same_document_accuracy"] > 0.6 and last["generator_loss"] is None
 
     rtd_jax.load(tmp_path / "run").export(tmp_path / "out")
     model = transformers.BertForNextSentencePrediction.from_pretrained(BERT_TINY)

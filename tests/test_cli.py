@@ -114,7 +114,7 @@ def test_an_exported_discriminator_is_traced_and_evaluated_as_its_run_is(smoke_r
     assert rtd("export", smoke_run, "--out", tmp_path / "model")[0] == 0
     status, output, messages = rtd("trace", tmp_path / "model", "Some text.", "--json")
     assert status == 0 and "uniformly" in messages
-    assert json.loads(output)["generator_loss"] == pytest.approx(math.log(512))
+    assert json.loads(output)["generator_loss"] is None  # its replacements are drawn uniformly
     figures = json.loads(
         rtd("evaluate", tmp_path / "model", "--data", smoke_run / "corpus", "--json")[1]
     )
