@@ -1,4 +1,4 @@
-"""An encoder from scratch in an hour on a laptop. `docs/results.md` has what it learns.
+"""An encoder from scratch in an hour on a laptop.
 
 rtd pretrain --config hour --data TEXT --workdir runs/hour
 

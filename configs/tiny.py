@@ -1,4 +1,4 @@
-"""An encoder that learns in minutes on a laptop. `docs/results.md` has its time and result.
+"""An encoder that learns in minutes on a laptop.
 
 rtd pretrain --config tiny --data TEXT --workdir runs/tiny
 
