@@ -10,6 +10,7 @@ from test_teaching import FILLERS, QUICK, reviews, school  # noqa: F401 (a fixtu
 
 import rtd_jax
 from rtd_jax.checkpoints.job import chosen_run, read_job
+from rtd_jax.config.parsing import update
 from rtd_jax.config.settings import AutoConfig
 from rtd_jax.errors import UserError
 from rtd_jax.inference.loading import load_model
@@ -90,9 +91,11 @@ def test_mistakes_are_refused_before_any_training(school, rtd, tmp_path):  # noq
         ({"unlabelled": None}, "Give --unlabelled too"),
         # Its own training file has these rows too.
         ({"model": school["teacher"], "validation": None}, "may have been trained on"),
+        ({"validation": None}, "teacher may have been trained on"),
     ):
         with pytest.raises(UserError, match=message):
             rtd_jax.auto(**school | change, workdir=tmp_path / "job")
+        assert not (tmp_path / "job/download/checkpoints").exists()
     twice = [f"--train={school[name]}" for name in ("train", "validation")]
     status, _, errors = rtd("auto", school["model"], "--task=qa", *twice, f"--workdir={tmp_path}/a")
     assert status == 2 and "one training file" in errors
@@ -128,6 +131,9 @@ def test_the_teacher_suits_the_language_and_the_budget(school, tmp_path, text, m
     if found:
         texts = work.texts_in(60 * minutes, found.size, config)
         assert work.seconds(found.size, texts, config) <= 60 * minutes
+        for longer in ({"train.seeds": 3}, {"train.epochs": 9}):
+            seconds = work.seconds(found.size, texts, update(config, longer))
+            assert seconds > work.seconds(found.size, texts, config)
 
 
 def test_a_stored_job_opens():

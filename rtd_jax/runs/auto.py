@@ -14,7 +14,7 @@ from rtd_jax.checkpoints.outcomes import read_comparison
 from rtd_jax.checkpoints.workdir import earlier_record, is_workdir
 from rtd_jax.config.parsing import flatten, update
 from rtd_jax.config.settings import AutoConfig
-from rtd_jax.data.reading import ReadLog
+from rtd_jax.data.reading import ReadLog, describe_sources
 from rtd_jax.data.reading.held import as_sources
 from rtd_jax.errors import Fruitless, UserError
 from rtd_jax.inference.loading import load_model
@@ -26,7 +26,7 @@ from rtd_jax.runs.prepare import Sources
 from rtd_jax.runs.pretrain import pretrain
 from rtd_jax.runs.report import keep_comparison, report
 from rtd_jax.runs.run import protect_inputs
-from rtd_jax.runs.task_data import TaskFiles, task_examples
+from rtd_jax.runs.task_data import TaskFiles, require_unseen_split, task_examples
 from rtd_jax.runs.teacher_choice import FEWEST_TEXTS, Size, Workload
 from rtd_jax.runs.teaching import check_raw_text, held_out_of, raw_passages
 from rtd_jax.storage.folder import Folder, Location
@@ -140,6 +140,9 @@ class _Job:
 
     def run(self) -> Comparison:
         """Every stage is called again on a resume, and so refuses inputs other than its own."""
+        if self.teacher and self.task in LESSONS and not self.files.validation:  # not an hour later
+            train = describe_sources([self.files.train], self.config.data)
+            require_unseen_split(self.teacher, self._workload.examples, train)
         self._finetune("download", self.model)
         minutes = {"download": self.record.minutes["download"]}
         if not self.raw:

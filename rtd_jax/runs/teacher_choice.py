@@ -51,7 +51,7 @@ TEACHERS = [
 ]
 FEWEST_TEXTS, _ENOUGH_TEXTS, _MOST_TEXTS = 2_000, 10_000, 200_000
 _ENGLISH = 0.2  # the least share of stop words. English prose has twice that, and others under half
-_STUDENT_PASSES = 3.6  # three epochs, with the true examples among the teacher's
+_WITH_TRUE_EXAMPLES = 1.2  # a student's epoch has so many for each of the teacher's texts
 _MOST_CHARACTERS = 500_000_000  # they are held in memory
 _OVERHEAD = 90  # seconds of loading, compiling and choosing texts
 
@@ -90,7 +90,8 @@ class Workload:
             usual = max(FinetuneTrainConfig.epochs, 500 * FinetuneTrainConfig.batch_size // trained)
             epochs = usual if LESSONS[self.task].teacher_effort else 0
         read = epochs * (3 * trained + scored) + scored + self._count(self.examples.test) + texts
-        work = read * teacher.flops + 3 * _STUDENT_PASSES * texts * self.student.flops
+        passes = config.train.seeds * (config.train.epochs or FinetuneTrainConfig.epochs)
+        work = read * teacher.flops + 3 * passes * _WITH_TRUE_EXAMPLES * texts * self.student.flops
         return _OVERHEAD + work * self.tokens / self.rate
 
     def texts_in(self, seconds: float, teacher: Size, config: FinetuneConfig) -> int:
