@@ -26,6 +26,7 @@ def get_config() -> ConfigDict:
     config.objective.start_share = 0.5
     config.train.update(steps=None, batch_size=None, sequence_length=None)
     config.tokenizer.update(transfer=None, kind=None, vocab_size=None, lowercase=None)
+    config.tokenizer.context_weight = 2.0
     config.evaluation.rows = 128
     config.checkpoint.every_minutes = 5.0
     return config

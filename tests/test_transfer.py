@@ -17,7 +17,7 @@ from rtd_jax.config.settings import DataConfig, RunTokenizerConfig, TokenizerCon
 from rtd_jax.data import transfer
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.data.tokenizer_training import ROLES, SPECIALS, train_on, train_tokenizer
-from rtd_jax.data.transfer_choice import choose_transfer
+from rtd_jax.data.transfer_choice import choose_for_vectors, choose_transfer
 from rtd_jax.hub.downloads import fetch
 from rtd_jax.inference.export import export
 from rtd_jax.inference.loading import load_model
@@ -239,8 +239,8 @@ def test_a_new_word_that_ends_inside_an_old_token_leaves_the_rest_spellable():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_word_must_reach_the_least_count(trained, kind):
-    texts = ["thalassemia"] * 30 + ["xeroderma"] * 29
-    new = transfer.extend(trained[kind], texts, most=100, rarest=30)
+    texts = ["thalassemia"] * 10 + ["xeroderma"] * 9
+    new = transfer.extend(trained[kind], texts, most=100)
     assert len(pieces(new, "thalassemia")) == 1 < len(pieces(new, "xeroderma"))
 
 
@@ -282,6 +282,17 @@ def test_replace_is_chosen_only_where_it_is_clearly_better():
     mixed = latin + made_up(100, "αβγδεζηθ")
     assert choice(native, mixed, new_words=5) == "replace"  # unknown tokens remain
     assert choice(native, mixed) == "extend"
+
+
+def test_a_sentence_encoder_gets_new_words_only_from_ample_text_in_its_language():
+    def choice(old, texts, context_weight=2):
+        return choose_for_vectors(old, texts, RunTokenizerConfig(context_weight=context_weight))[0]
+
+    latin = made_up(2000, "abcdefgh")
+    native = train_on(latin, TokenizerConfig("wordpiece", 2000))
+    assert choice(native, latin * 8) == "extend"
+    assert choice(native, latin) == choice(native, latin * 8, context_weight=0) == "keep"
+    assert choice(like_bert(letters("abcdefgh")), latin * 8) == "keep"
 
 
 @pytest.mark.slow

@@ -145,6 +145,7 @@ class RunTokenizerConfig(TokenizerConfig):
 
     transfer: Open[Transfer] = "keep"
     new_words: Count = 8000
+    context_weight: Weight = 0.0  # of what its neighbours say of a new token's embedding
     source: str | None = None  # a tokenizer to take in place of training one
 
 

@@ -126,10 +126,14 @@ class Stream:
             if digest.hexdigest()[:32] != shard.checksum:
                 raise self._damaged(shard)
 
-    def frequencies(self, vocab_size: int) -> np.ndarray:
-        """Each token's share of the stream, or of evenly spaced stretches of a long one."""
+    def sample(self) -> np.ndarray:
+        """The stream in rows, or evenly spaced stretches of a long one."""
         starts = np.arange(0, len(self), max(_STRETCH, len(self) // _MOST_STRETCHES))
-        values = self.windows(starts, _STRETCH)
+        return self.windows(starts, _STRETCH)
+
+    def frequencies(self, vocab_size: int) -> np.ndarray:
+        """Each token's share of the sample."""
+        values = self.sample()
         return np.bincount(values[values < vocab_size], minlength=vocab_size) / values.size
 
     def check(self) -> None:

@@ -27,7 +27,7 @@ from rtd_jax.errors import UserError
 
 Rules = dict[str, Any]  # the contents of tokenizer.json
 
-RAREST_WORD = 10  # a word that occurs less often cannot teach much to an embedding of its own
+_RAREST_WORD = 10  # a word that occurs less often cannot teach much to an embedding of its own
 
 
 def trim(tokenizer: Tokenizer, used: np.ndarray) -> Tokenizer:
@@ -47,16 +47,14 @@ def trim(tokenizer: Tokenizer, used: np.ndarray) -> Tokenizer:
     return _rebuilt(tokenizer, rules, tokens, f"{tokenizer.name}, trimmed")
 
 
-def extend(
-    tokenizer: Tokenizer, texts: Sequence[str], most: int, rarest: int = RAREST_WORD
-) -> Tokenizer:
-    """Adds up to `most` tokens, for what occurs `rarest` times or more in `texts`."""
+def extend(tokenizer: Tokenizer, texts: Sequence[str], most: int) -> Tokenizer:
+    """Adds up to `most` tokens, for what is frequent in `texts`."""
     rules, tokens = _rules_and_tokens(tokenizer)
     model, runs = rules["model"], frequent_runs(texts)
     if _is_cut_at_marks(rules, runs):
         rules["pre_tokenizer"] = _keeping_marks(rules["pre_tokenizer"])
         tokenizer = _rebuilt(tokenizer, rules, tokens, tokenizer.name)
-    found = NewTokens(tokenizer, runs, rarest)
+    found = NewTokens(tokenizer, runs, _RAREST_WORD)
     new = found.characters()[:most]
 
     if model["type"] == "BPE":  # the new merges come last, so they only join the old tokens

@@ -27,10 +27,7 @@ def choose_transfer(
     """`extend`, unless `replace` is clearly better; and the reason."""
     if sum(map(len, sample)) < _LEAST_TEXT:
         return "extend", "there is too little text for a new vocabulary"
-    glimpse = " ".join(draw_sample(sample, _LEAST_TEXT))[: 2 * _LEAST_TEXT]
-    tokens, unknown = _fit(old, [glimpse])
-    words = len(pre_tokenizers.BertPreTokenizer().pre_tokenize_str(glimpse))
-    if tokens <= _FAMILIAR * words and unknown <= HIGH_UNKNOWN_RATE:
+    if _suits(old, glimpse := _glimpse(sample)):
         return "extend", "the model's tokenizer suits the text"
     if (lost := _lost_marks(old, glimpse)) > _MANY_MARKS:
         return "replace", f"the model's tokenizer drops marks that are {lost:.0%} of the text"
@@ -48,6 +45,26 @@ def choose_transfer(
     ratio = tokens / new_tokens
     reason = f"an extended vocabulary gives {ratio:.2f} times as many tokens as a new one"
     return "replace" if ratio > _MUCH_LONGER else "extend", reason
+
+
+def choose_for_vectors(
+    old: Tokenizer, sample: Sequence[str], config: RunTokenizerConfig
+) -> tuple[Transfer, str]:
+    """For a sentence encoder, whose vectors bear new words only if those are placed well."""
+    ample = sum(map(len, sample)) >= _AMPLE_TEXT
+    if config.context_weight and ample and _suits(old, _glimpse(sample)):
+        return "extend", "the model knows the language, and the text can place new words"
+    return "keep", "new tokens might harm this sentence encoder's vectors"
+
+
+def _glimpse(sample: Sequence[str]) -> str:
+    return " ".join(draw_sample(sample, _LEAST_TEXT))[: 2 * _LEAST_TEXT]
+
+
+def _suits(tokenizer: Tokenizer, text: str) -> bool:
+    tokens, unknown = _fit(tokenizer, [text])
+    words = len(pre_tokenizers.BertPreTokenizer().pre_tokenize_str(text))
+    return tokens <= _FAMILIAR * words and unknown <= HIGH_UNKNOWN_RATE
 
 
 def _fit(tokenizer: Tokenizer, texts: Sequence[str]) -> tuple[int, float]:

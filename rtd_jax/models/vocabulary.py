@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from rtd_jax.data.batch import Params
+from rtd_jax.data.contexts import Contexts
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.data.transfer import mean_rows, spellings
 from rtd_jax.models.spec import NetworkSpec
@@ -41,6 +42,30 @@ def with_tokenizer(model: StoredModel, tokenizer: Tokenizer) -> StoredModel:
         correction=model.correction and rows(network.spec, {"head": model.correction})["head"],
         run=None,
     )
+
+
+def placed_by_context(
+    model: StoredModel, old: Tokenizer, contexts: Contexts, weight: float
+) -> StoredModel:
+    """Moves each token that `old` lacks towards the old ones that the text uses as it does."""
+    is_new = ~kept_tokens(old, model.tokenizer)
+
+    def placed(network: TrainedNetwork) -> TrainedNetwork:
+        embeddings = network.params["embeddings"]
+        table = np.array(embeddings["tokens"])
+        rows = table[: len(is_new)]  # without any spare ones
+        rows += weight * contexts.shifts(rows, is_new)
+        params = network.params | {"embeddings": embeddings | {"tokens": table}}
+        return replace(network, params=params)
+
+    generator = placed(model.generator) if model.generator else None
+    return replace(model, network=placed(model.network), generator=generator)
+
+
+def kept_tokens(old: Tokenizer, new: Tokenizer) -> np.ndarray:
+    """For each id of `new`, whether `old` has its token."""
+    had = old.backend.get_vocab()
+    return np.array([new.token(id) in had for id in range(new.vocabulary.size)])
 
 
 def map_token_rows(change: Callable[[np.ndarray], np.ndarray], params: Params) -> Params:

@@ -12,7 +12,7 @@ from rtd_jax.data.order import TrainingBatches
 from rtd_jax.data.packing import Rows
 from rtd_jax.data.reading import ReadLog, read_documents
 from rtd_jax.data.tokenizer import Tokenizer
-from rtd_jax.data.transfer_choice import choose_transfer
+from rtd_jax.data.transfer_choice import choose_for_vectors, choose_transfer
 from rtd_jax.errors import UserError
 from rtd_jax.models.stored import StoredModel
 from rtd_jax.runs import budget
@@ -29,7 +29,6 @@ from rtd_jax.training import hosts
 log = logging.getLogger(__name__)
 
 _WORDS_SAMPLE = 50_000_000  # characters in which words are counted
-_TOKEN_CHARACTERS = 5
 _LEAST_TO_REPLACE = 1_000_000  # tokens of training
 
 
@@ -53,10 +52,7 @@ def new_corpora(
         sample = tokenizer_training.draw_sample(texts, _WORDS_SAMPLE)
         change = recipe.tokenizer.transfer or _chosen(model, sample, recipe)
         settled = update(recipe, {"tokenizer.transfer": change})
-        rarest = (
-            transfer.RAREST_WORD if recipe.tokenizer.transfer else _rarest(recipe, model, sample)
-        )
-        tokenizer = tokenizer or _transferred(model.tokenizer, sources, sample, settled, rarest)
+        tokenizer = tokenizer or _transferred(model.tokenizer, sources, sample, settled)
         prepare_for_run(sources, run.folder, settled, tokenizer)
         new = tokenizer or load_tokenizer(str(run.folder / "corpus"))
         return change, _compare(model.tokenizer, new, sample, change)
@@ -119,7 +115,7 @@ def _check_prepared(
 def _chosen(model: StoredModel, sample: list[str], recipe: PretrainConfig) -> str:
     change: str
     if model.metadata.pooling and recipe.objective.vector_weight:
-        change, reason = "keep", "new tokens would change a sentence encoder's vectors"
+        change, reason = choose_for_vectors(model.tokenizer, sample, recipe.tokenizer)
     elif budget.tokens_planned(recipe, model.network.spec) < _LEAST_TO_REPLACE:
         change, reason = "extend", "the run is too short to learn a new vocabulary"
     else:
@@ -128,15 +124,8 @@ def _chosen(model: StoredModel, sample: list[str], recipe: PretrainConfig) -> st
     return change
 
 
-def _rarest(recipe: PretrainConfig, model: StoredModel, sample: list[str]) -> int:
-    """A new word that the run would hardly meet is better left to its old pieces."""
-    tokens = sum(map(len, sample)) / _TOKEN_CHARACTERS
-    passes = budget.tokens_planned(recipe, model.network.spec) / max(tokens, 1)
-    return round(transfer.RAREST_WORD / min(passes, 1))
-
-
 def _transferred(
-    old: Tokenizer, sources: list[str], sample: list[str], recipe: PretrainConfig, rarest: int
+    old: Tokenizer, sources: list[str], sample: list[str], recipe: PretrainConfig
 ) -> Tokenizer | None:
     """None asks for a new tokenizer, as from scratch."""
     if recipe.tokenizer.transfer == "trim":
@@ -146,7 +135,7 @@ def _transferred(
             used[ids] = True
         return transfer.trim(old, used)
     if recipe.tokenizer.transfer == "extend":
-        return transfer.extend(old, sample, recipe.tokenizer.new_words, rarest)
+        return transfer.extend(old, sample, recipe.tokenizer.new_words)
     return old if recipe.tokenizer.transfer == "keep" else None
 
 

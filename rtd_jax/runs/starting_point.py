@@ -4,6 +4,8 @@ import logging
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from rtd_jax.checkpoints.metadata import Metadata
 from rtd_jax.checkpoints.resuming import resumed_config
 from rtd_jax.checkpoints.saving import read_references
@@ -12,13 +14,14 @@ from rtd_jax.config.parsing import update
 from rtd_jax.config.request import Request
 from rtd_jax.config.settings import PretrainConfig
 from rtd_jax.data.batch import Params
+from rtd_jax.data.contexts import Contexts
 from rtd_jax.data.corpus import Corpus, is_corpus
 from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.errors import UserError
 from rtd_jax.inference.loading import load_model, stored_networks
 from rtd_jax.models.catalog import spec_to_json
 from rtd_jax.models.stored import ModelLike, StoredModel, TrainedNetwork, fingerprint
-from rtd_jax.models.vocabulary import with_tokenizer
+from rtd_jax.models.vocabulary import kept_tokens, placed_by_context, with_tokenizer
 from rtd_jax.objectives.averaging import start_of
 from rtd_jax.objectives.catalog import fresh_networks, objective_class
 from rtd_jax.objectives.generators import generator_kind
@@ -79,7 +82,7 @@ def new_start(run: Run, request: Request[PretrainConfig], inputs: Inputs) -> Sta
     # The text, and the networks, in the same tokens.
     recipe, corpora, comparison = new_corpora(run, recipe, inputs.sources, first)
     tokenizer = corpora[0].tokenizer
-    model, generator = (x and with_tokenizer(x, tokenizer) for x in (model, generator))
+    model, generator = _in_tokens_of(corpora, recipe, [model, generator])
     if model and recipe.train.steps == 0 and recipe.tokenizer.transfer != "trim":
         model = _without_task(model)
     networks, weights = _networks(recipe, tokenizer, model, generator)
@@ -123,9 +126,8 @@ def resumed_start(
     corpora, digest = resumed_corpora(run, recipe, inputs.sources), record.inputs["init"]
     names = [str(x).rstrip("/") for x in (notes.init, notes.init_generator, *inputs[1:])]
     if any(inputs[1:]) and names[:2] != names[2:]:
-        tokenizer = corpora[0].tokenizer
-        models = (x and with_tokenizer(x, tokenizer) for x in _load(recipe, inputs))
-        digest = fingerprint(_networks(recipe, tokenizer, *models)[1] or {})
+        models = _in_tokens_of(corpora, recipe, _load(recipe, inputs))
+        digest = fingerprint(_networks(recipe, corpora[0].tokenizer, *models)[1] or {})
     given = tuple(dict.fromkeys(record.given + request.given[1:]))
     networks, references = stored_networks(run.folder, record), read_references(run.folder)
     return StartingPoint(recipe, given, corpora, networks, notes, references, None, digest)
@@ -134,6 +136,22 @@ def resumed_start(
 def _load(recipe: PretrainConfig, inputs: Inputs) -> list[StoredModel | None]:
     wanted = generator_kind(recipe).stands_apart or recipe.train.steps == 0
     return [load_model(each, with_generator=wanted) if each else None for each in inputs[1:]]
+
+
+def _in_tokens_of(
+    corpora: list[Corpus], recipe: PretrainConfig, models: list[StoredModel | None]
+) -> list[StoredModel | None]:
+    tokenizer, weight = corpora[0].tokenizer, recipe.tokenizer.context_weight
+
+    def carried(model: StoredModel) -> StoredModel:
+        moved = with_tokenizer(model, tokenizer)
+        if not weight or kept_tokens(model.tokenizer, tokenizer).all():
+            return moved
+        rows = np.concatenate([each.train.sample()[:: len(corpora)] for each in corpora])
+        contexts = Contexts.of(rows, tokenizer.vocabulary.size)
+        return placed_by_context(moved, model.tokenizer, contexts, weight)
+
+    return [model and carried(model) for model in models]
 
 
 def _with_transfer(request: Request[PretrainConfig], inputs: Inputs) -> Request[PretrainConfig]:
