@@ -34,6 +34,7 @@ MASKING = {  # the best that was found for masked language modelling
     "objective.selection": "words",
     "objective.selection_rate": 0.4,
     "objective.mask_share": 0.6,
+    "tokenizer.context_weight": 2,
     "optimizer.learning_rate": 7e-4,
     "optimizer.token_rate_factor": 1,
     "optimizer.epsilon": 1e-6,

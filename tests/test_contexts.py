@@ -10,6 +10,8 @@ from test_transfer import like_bert
 
 import rtd_jax
 from rtd_jax.data.contexts import Contexts
+from rtd_jax.models.stored import StoredModel, TrainedNetwork
+from rtd_jax.models.vocabulary import placed_by_context
 
 KINDS, EACH = 6, 100  # of words, which follow one another in turn
 SIZE = KINDS * EACH
@@ -50,6 +52,20 @@ def test_no_neighbour_lies_in_another_document_or_row():
     assert found == {(a, b) for a in range(9) for b in range(9) if a != b and a // 3 == b // 3}
 
 
+def test_a_token_that_is_an_old_one_in_another_case_stays():
+    rows, table, _ = text_and_table(600)
+    words = [f"w{n}" for n in range(SIZE)]
+    old = like_bert([*words[:-15], "v", *(f"##{n}" for n in range(10))], lowercase=True)
+    new = like_bert([*words[:-30], *map(str.upper, words[-30:-15]), *(f"v{n}" for n in range(15))])
+    first = new.vocabulary.size - SIZE
+    table = np.concatenate([np.zeros((first, 32), np.float32), table])
+    network = TrainedNetwork(None, {"embeddings": {"tokens": table}})
+    model = StoredModel("model", new, None, network)
+    placed = placed_by_context(model, old, Contexts.of(rows + first, len(table)), 1)
+    moved = (placed.network.params["embeddings"]["tokens"] != table).any(axis=1)
+    assert moved[-15:].all() and not moved[:-15].any()
+
+
 @pytest.mark.slow
 def test_adapt_places_its_new_words_and_knows_its_model_under_another_name(rtd, tmp_path):
     rows, table, centres = text_and_table(600)
@@ -58,11 +74,12 @@ def test_adapt_places_its_new_words_and_knows_its_model_under_another_name(rtd, 
     words[IS_NEW] = [f"v{word[1:]}" for word in words[IS_NEW]]
     old = like_bert(["v", *(f"##{x}" for x in letters), *words[~IS_NEW].tolist()])
     sizes = {"vocab_size": old.vocabulary.size, "pad_token_id": 0, "num_hidden_layers": 1}
-    model = reference("BertModel", **sizes)
+    model = reference("BertForMaskedLM", **sizes)
     ids = np.concatenate(old.encode(words[~IS_NEW].tolist()))
-    model.embeddings.word_embeddings.weight.data.numpy()[ids] = table[~IS_NEW]
-    model.save_pretrained(tmp_path / "model")
-    old.save(tmp_path / "model")
+    model.bert.embeddings.word_embeddings.weight.data.numpy()[ids] = table[~IS_NEW]
+    for name, network in {"model": model.bert, "filler": model}.items():
+        network.save_pretrained(tmp_path / name)
+        old.save(tmp_path / name)
     (tmp_path / "text.txt").write_text("\n\n".join(map(" ".join, words[rows])))
 
     def embeddings(name, init="model", *settings):
@@ -78,5 +95,7 @@ def test_adapt_places_its_new_words_and_knows_its_model_under_another_name(rtd, 
     placed, spelt = embeddings("run"), embeddings("plain", "model", "tokenizer.context_weight=0")
     np.testing.assert_array_equal(placed[~IS_NEW], table[~IS_NEW])
     np.testing.assert_array_equal(nearest((placed - spelt)[IS_NEW] / 2, centres), KIND[IS_NEW])
+    for _ in range(2):  # it would guess the placed words far too often
+        np.testing.assert_array_equal(embeddings("filling", "filler"), spelt)
     shutil.move(tmp_path / "model", tmp_path / "moved")
     np.testing.assert_array_equal(embeddings("run", "moved"), placed)

@@ -292,6 +292,7 @@ def test_a_sentence_encoder_gets_new_words_only_from_ample_text_in_its_language(
     native = train_on(latin, TokenizerConfig("wordpiece", 2000))
     assert choice(native, latin * 8) == "extend"
     assert choice(native, latin) == choice(native, latin * 8, context_weight=0) == "keep"
+    assert choice(native, latin[:20] * 800) == "keep"  # as long, but with few words
     assert choice(like_bert(letters("abcdefgh")), latin * 8) == "keep"
 
 

@@ -10,8 +10,13 @@ import numpy as np
 from scipy import sparse
 
 _REACH = 5  # tokens to either side
-_LEAST_COUNT, _LEAST_EXAMPLES = 20, 500  # of an old token that is learned from, and of such tokens
+_LEAST_OLD, _LEAST_NEW = 20, 5  # occurrences of a token that is learned from, and that is moved
+LEAST_EXAMPLES = 500
 _RIDGE = 3.0
+
+
+def can_teach(counts: np.ndarray) -> np.ndarray:
+    return counts >= _LEAST_OLD
 
 
 @dataclass(frozen=True)
@@ -37,20 +42,20 @@ class Contexts:
     def shifts(self, table: np.ndarray, is_new: np.ndarray) -> np.ndarray:
         """How each new token's row should differ from a usual one, [V, E]. The others get zero."""
         shifts = np.zeros(table.shape, np.float16)  # so coarse that every machine gets the same
-        known = np.flatnonzero(~is_new & (self.counts >= _LEAST_COUNT))
-        new = np.flatnonzero(is_new & (self.counts > 0))
-        if len(known) < _LEAST_EXAMPLES:
+        known = np.flatnonzero(~is_new & can_teach(self.counts))
+        new, seen = np.flatnonzero(is_new & (self.counts >= _LEAST_NEW)), self.counts > 0
+        if len(known) < LEAST_EXAMPLES:
             return shifts
-        centred = table - table[known].mean(axis=0, dtype=float)
+        centre = table[known].mean(axis=0, dtype=float)
 
         def described(tokens: np.ndarray) -> np.ndarray:
-            sums = [side[tokens] @ centred for side in self.sides]
+            sums = [side[tokens][:, seen] @ (table[seen] - centre) for side in self.sides]
             return np.hstack([x / (np.linalg.norm(x, axis=1, keepdims=True) + 1e-12) for x in sums])
 
         examples = described(known)
         examples -= (usual := examples.mean(axis=0))
         squares = examples.T @ examples + _RIDGE * np.eye(len(usual))
-        mapping = np.linalg.solve(squares, examples.T @ centred[known])
+        mapping = np.linalg.solve(squares, examples.T @ (table[known] - centre))
         shifts[new] = (described(new) - usual) @ mapping
         return shifts
 

@@ -21,6 +21,7 @@ _HAN = "\u3400-\u4dbf\u4e00-\u9fff\U00020000-\U0002a6df"
 CHINESE_WORD = re.compile(f"[{_HAN}]{{2,}}")
 # Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese put no spaces between words.
 _UNSPACED = re.compile(f"[\u0e00-\u109f\u1780-\u17ff々\u3041-\u30faー{_HAN}]+")
+_RAREST = 10  # a word that occurs less often cannot teach much to an embedding of its own
 _MOST_BYTES = 6_000_000  # of distinct runs, which bounds the work where hardly any run recurs
 
 
@@ -47,10 +48,10 @@ def in_word(character: str) -> bool:
 
 
 class NewTokens:
-    """What occurs at least `rarest` times in `runs`, the most useful first."""
+    """What is frequent in `runs`, the most useful first."""
 
-    def __init__(self, tokenizer: Tokenizer, runs: dict[str, int], rarest: int) -> None:
-        self._backend, self._runs, self._rarest = tokenizer.backend, runs, rarest
+    def __init__(self, tokenizer: Tokenizer, runs: dict[str, int]) -> None:
+        self._backend, self._runs = tokenizer.backend, runs
         self._model, self._unk_id = tokenizer.backend.model, tokenizer.unk_id
         self._known = tokenizer.backend.get_vocab()
         self._prefix = getattr(self._model, "continuing_subword_prefix", None) or ""
@@ -87,12 +88,12 @@ class NewTokens:
                 counts[_without_punctuation(word)] += count
         # The rare words of a script that the model spells letter by letter.
         for word, count in counts.items():
-            foreign = count < self._rarest and not word.lstrip("▁").isascii()
+            foreign = count < _RAREST and not word.lstrip("▁").isascii()
             if foreign and len(letters := self._pieces(word)) == len(word):
                 stretches[letters] += count
 
         found = {x: self._pieces(x) for x in self._frequent(counts) if any(map(str.isalpha, x))}
-        for group, count in _Merger(stretches, most, self._rarest).groups().items():
+        for group, count in _Merger(stretches, most).groups().items():
             found[token := self.joined(group)] = group
             counts[token] += count
         ranked = [x for x in self._frequent(counts) if len(found.get(x, ())) > 1]
@@ -106,7 +107,7 @@ class NewTokens:
             pieces = self._pieces(_without_punctuation(word))
             if len(pieces) > 1 and any(map(str.isalpha, decode(pieces))):
                 words[pieces] += count
-        merges = _Merger(words, most, self._rarest).merges()
+        merges = _Merger(words, most).merges()
         return [(self.joined(left), self.joined(right)) for left, right in merges]
 
     def longest_unspaced(self) -> int:
@@ -116,7 +117,7 @@ class NewTokens:
         return pieces[0] + "".join(piece.removeprefix(self._prefix) for piece in pieces[1:])
 
     def _frequent(self, counts: Counter[str]) -> list[str]:
-        enough = [text for text, count in counts.items() if count >= self._rarest]
+        enough = [text for text, count in counts.items() if count >= _RAREST]
         return sorted(enough, key=lambda text: (-counts[text], text))
 
     def _pieces(self, word: str) -> Pieces:
@@ -155,7 +156,7 @@ def _without_punctuation(word: str) -> str:
 class _Merger:
     """The library's BPE, trained on sequences of pieces. It sees each piece as one character."""
 
-    def __init__(self, counts: Counter[Pieces], most: int, rarest: int) -> None:
+    def __init__(self, counts: Counter[Pieces], most: int) -> None:
         pieces = sorted(set().union(*counts))
         codes = {piece: chr(0x10000 + index) for index, piece in enumerate(pieces)}
         self._pieces = {code: piece for piece, code in codes.items()}
@@ -163,7 +164,7 @@ class _Merger:
         self._bpe = tokenizers.Tokenizer(models.BPE())
         self._bpe.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         trainer = trainers.BpeTrainer(
-            vocab_size=len(pieces) + most, min_frequency=rarest, show_progress=False
+            vocab_size=len(pieces) + most, min_frequency=_RAREST, show_progress=False
         )
         self._bpe.train_from_iterator((f"{x} " * n for x, n in self._counts.items()), trainer)
 

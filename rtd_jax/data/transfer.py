@@ -27,8 +27,6 @@ from rtd_jax.errors import UserError
 
 Rules = dict[str, Any]  # the contents of tokenizer.json
 
-_RAREST_WORD = 10  # a word that occurs less often cannot teach much to an embedding of its own
-
 
 def trim(tokenizer: Tokenizer, used: np.ndarray) -> Tokenizer:
     """Keeps the tokens that are `used`, by id, and those that are needed to spell anything else.
@@ -54,7 +52,7 @@ def extend(tokenizer: Tokenizer, texts: Sequence[str], most: int) -> Tokenizer:
     if _is_cut_at_marks(rules, runs):
         rules["pre_tokenizer"] = _keeping_marks(rules["pre_tokenizer"])
         tokenizer = _rebuilt(tokenizer, rules, tokens, tokenizer.name)
-    found = NewTokens(tokenizer, runs, _RAREST_WORD)
+    found = NewTokens(tokenizer, runs)
     new = found.characters()[:most]
 
     if model["type"] == "BPE":  # the new merges come last, so they only join the old tokens

@@ -7,6 +7,7 @@ import numpy as np
 from tokenizers import pre_tokenizers
 
 from rtd_jax.config.settings import RunTokenizerConfig, Transfer
+from rtd_jax.data.contexts import LEAST_EXAMPLES, can_teach
 from rtd_jax.data.new_tokens import is_mark
 from rtd_jax.data.tokenizer import HIGH_UNKNOWN_RATE, Tokenizer
 from rtd_jax.data.tokenizer_training import draw_sample, train_on
@@ -51,9 +52,10 @@ def choose_for_vectors(
     old: Tokenizer, sample: Sequence[str], config: RunTokenizerConfig
 ) -> tuple[Transfer, str]:
     """For a sentence encoder, whose vectors bear new words only if those are placed well."""
-    ample = sum(map(len, sample)) >= _AMPLE_TEXT
-    if config.context_weight and ample and _suits(old, _glimpse(sample)):
-        return "extend", "the model knows the language, and the text can place new words"
+    if config.context_weight and _suits(old, _glimpse(sample)):
+        counts = np.bincount(np.concatenate(old.encode(draw_sample(sample, _TRIAL_TEXT))))
+        if can_teach(counts).sum() >= 2 * LEAST_EXAMPLES:  # as new words will swallow some
+            return "extend", "the model knows the language, and the text can place new words"
     return "keep", "new tokens might harm this sentence encoder's vectors"
 
 

@@ -1,5 +1,6 @@
 """Carries a trained model over to another tokenizer."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -11,6 +12,8 @@ from rtd_jax.data.tokenizer import Tokenizer
 from rtd_jax.data.transfer import mean_rows, spellings
 from rtd_jax.models.spec import NetworkSpec
 from rtd_jax.models.stored import StoredModel, TrainedNetwork
+
+log = logging.getLogger(__name__)
 
 
 def with_tokenizer(model: StoredModel, tokenizer: Tokenizer) -> StoredModel:
@@ -47,25 +50,20 @@ def with_tokenizer(model: StoredModel, tokenizer: Tokenizer) -> StoredModel:
 def placed_by_context(
     model: StoredModel, old: Tokenizer, contexts: Contexts, weight: float
 ) -> StoredModel:
-    """Moves each token that `old` lacks towards the old ones that the text uses as it does."""
-    is_new = ~kept_tokens(old, model.tokenizer)
-
-    def placed(network: TrainedNetwork) -> TrainedNetwork:
-        embeddings = network.params["embeddings"]
-        table = np.array(embeddings["tokens"])
-        rows = table[: len(is_new)]  # without any spare ones
-        rows += weight * contexts.shifts(rows, is_new)
-        params = network.params | {"embeddings": embeddings | {"tokens": table}}
-        return replace(network, params=params)
-
-    generator = placed(model.generator) if model.generator else None
-    return replace(model, network=placed(model.network), generator=generator)
-
-
-def kept_tokens(old: Tokenizer, new: Tokenizer) -> np.ndarray:
-    """For each id of `new`, whether `old` has its token."""
-    had = old.backend.get_vocab()
-    return np.array([new.token(id) in had for id in range(new.vocabulary.size)])
+    """Moves each token that is no single one of `old` towards those that the text uses alike."""
+    special = set(old.vocabulary.special_ids)  # which stand in for what cannot be spelt
+    is_new = np.array([len(x) > 1 or x[0] in special for x in spellings(old, model.tokenizer)])
+    is_new[list(model.tokenizer.vocabulary.special_ids)] = False
+    params = model.network.params
+    table = np.array(params["embeddings"]["tokens"])
+    rows = table[: len(is_new)]  # without any spare ones
+    rows += weight * (shifts := contexts.shifts(rows, is_new))
+    log.info(
+        f"The text says enough to place {shifts.any(axis=1).sum():,} of the {is_new.sum():,} new "
+        "tokens near those that it uses alike."
+    )
+    params = params | {"embeddings": params["embeddings"] | {"tokens": table}}
+    return replace(model, network=replace(model.network, params=params))
 
 
 def map_token_rows(change: Callable[[np.ndarray], np.ndarray], params: Params) -> Params:

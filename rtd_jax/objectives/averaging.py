@@ -11,7 +11,6 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from rtd_jax.config.settings import PretrainConfig
 from rtd_jax.data.batch import Params
 from rtd_jax.data.tokenizer import Tokenizer
-from rtd_jax.models.vocabulary import kept_tokens
 
 # A longer run goes further, and the way back may lead through bad weights. So it goes back no
 # further than a run of this length, taking distance to grow with the root of the steps.
@@ -20,7 +19,9 @@ _FULL_SHARE_STEPS = 10_000
 
 def start_of(weights: Params, old: Tokenizer, new: Tokenizer) -> Params:
     """The reference to average with. A new token has nothing to go back to."""
-    return {"weights": weights, "known": kept_tokens(old, new).astype(np.float32)}
+    had = old.backend.get_vocab()
+    known = [new.token(id) in had for id in range(new.vocabulary.size)]
+    return {"weights": weights, "known": np.array(known, np.float32)}
 
 
 def averaged(params: Params, config: PretrainConfig) -> Params:

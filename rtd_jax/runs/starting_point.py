@@ -21,7 +21,7 @@ from rtd_jax.errors import UserError
 from rtd_jax.inference.loading import load_model, stored_networks
 from rtd_jax.models.catalog import spec_to_json
 from rtd_jax.models.stored import ModelLike, StoredModel, TrainedNetwork, fingerprint
-from rtd_jax.models.vocabulary import kept_tokens, placed_by_context, with_tokenizer
+from rtd_jax.models.vocabulary import placed_by_context, with_tokenizer
 from rtd_jax.objectives.averaging import start_of
 from rtd_jax.objectives.catalog import fresh_networks, objective_class
 from rtd_jax.objectives.generators import generator_kind
@@ -78,11 +78,13 @@ def new_start(run: Run, request: Request[PretrainConfig], inputs: Inputs) -> Sta
     recipe = budget.settled(_with_transfer(request, inputs), model, first)
     if model:  # now, not after the text has been prepared
         Networks({"model": model.network.spec}).require_positions(recipe.train.sequence_length)
+    if model and _fills_masks(recipe, model) and "tokenizer.context_weight" not in request.given:
+        recipe = update(recipe, {"tokenizer.context_weight": 0})
 
     # The text, and the networks, in the same tokens.
     recipe, corpora, comparison = new_corpora(run, recipe, inputs.sources, first)
     tokenizer = corpora[0].tokenizer
-    model, generator = _in_tokens_of(corpora, recipe, [model, generator])
+    model, generator = _in_tokens_of(corpora, recipe, model, generator)
     if model and recipe.train.steps == 0 and recipe.tokenizer.transfer != "trim":
         model = _without_task(model)
     networks, weights = _networks(recipe, tokenizer, model, generator)
@@ -126,7 +128,7 @@ def resumed_start(
     corpora, digest = resumed_corpora(run, recipe, inputs.sources), record.inputs["init"]
     names = [str(x).rstrip("/") for x in (notes.init, notes.init_generator, *inputs[1:])]
     if any(inputs[1:]) and names[:2] != names[2:]:
-        models = _in_tokens_of(corpora, recipe, _load(recipe, inputs))
+        models = _in_tokens_of(corpora, recipe, *_load(recipe, inputs))
         digest = fingerprint(_networks(recipe, corpora[0].tokenizer, *models)[1] or {})
     given = tuple(dict.fromkeys(record.given + request.given[1:]))
     networks, references = stored_networks(run.folder, record), read_references(run.folder)
@@ -139,19 +141,25 @@ def _load(recipe: PretrainConfig, inputs: Inputs) -> list[StoredModel | None]:
 
 
 def _in_tokens_of(
-    corpora: list[Corpus], recipe: PretrainConfig, models: list[StoredModel | None]
-) -> list[StoredModel | None]:
+    corpora: list[Corpus],
+    recipe: PretrainConfig,
+    model: StoredModel | None,
+    generator: StoredModel | None,
+) -> tuple[StoredModel | None, StoredModel | None]:
     tokenizer, weight = corpora[0].tokenizer, recipe.tokenizer.context_weight
-
-    def carried(model: StoredModel) -> StoredModel:
-        moved = with_tokenizer(model, tokenizer)
-        if not weight or kept_tokens(model.tokenizer, tokenizer).all():
-            return moved
-        rows = np.concatenate([each.train.sample()[:: len(corpora)] for each in corpora])
+    moved, generator = (x and with_tokenizer(x, tokenizer) for x in (model, generator))
+    if model and moved and moved is not model and weight and recipe.tokenizer.transfer != "trim":
+        rows = np.concatenate([each.train.sample() for each in corpora])
         contexts = Contexts.of(rows, tokenizer.vocabulary.size)
-        return placed_by_context(moved, model.tokenizer, contexts, weight)
+        moved = placed_by_context(moved, model.tokenizer, contexts, weight)
+    return moved, generator
 
-    return [model and carried(model) for model in models]
+
+def _fills_masks(recipe: PretrainConfig, model: StoredModel) -> bool:
+    """Whether the result will. It would then guess a placed token far too often."""
+    if recipe.train.steps == 0:
+        return model.network.spec.head == "mlm"
+    return recipe.objective.name == "mlm"
 
 
 def _with_transfer(request: Request[PretrainConfig], inputs: Inputs) -> Request[PretrainConfig]:
