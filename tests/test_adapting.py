@@ -17,7 +17,8 @@ from small_steps import assert_close, small_spec
 
 import rtd_jax
 from rtd_jax.config.request import pretraining_request
-from rtd_jax.runs import budget
+from rtd_jax.inference.loading import load_model
+from rtd_jax.runs import budget, corpora
 from rtd_jax.training.trainer import Trainer
 
 pytestmark = pytest.mark.slow
@@ -137,7 +138,7 @@ def test_adapt_learns_on_a_bert_which_stays_a_bert_that_can_compare_texts(rtd, t
 
     def held_out(name, *settings):
         sizes = ["train.batch_size=8", "train.sequence_length=64", "evaluation.rows=64"]
-        sizes += ["data.heldout_share=0.2", "tokenizer.transfer=keep"]
+        sizes.append("data.heldout_share=0.2")
         return json.loads(rtd(*adapt(BERT_TINY, text_file, tmp_path / name, *sizes, *settings))[1])
 
     first = held_out("untrained", "train.steps=1", "optimizer.learning_rate=1e-12")
@@ -205,6 +206,17 @@ def settled(name, settings, **sizes):
     network = SimpleNamespace(spec=small_spec(max_positions=512, **sizes))
     model = SimpleNamespace(network=network, run=None) if sizes else None
     return budget.settled(pretraining_request(name, settings), model)
+
+
+@pytest.mark.parametrize(
+    ("copies", "steps", "expected"), [(4, 10**4, "extend"), (4, 100, "keep"), (1, 10**4, "keep")]
+)
+def test_a_known_language_gets_new_words_only_with_text_and_steps_enough(
+    copies, steps, expected, text_file
+):
+    model = load_model(BERT_TINY)
+    recipe = budget.settled(pretraining_request("adapt", {"train.steps": steps}), model)
+    assert corpora._chosen(model, text_file.read_text().split("\n\n") * copies, recipe) == expected
 
 
 def test_a_larger_budget_gets_a_larger_batch_and_a_larger_model_a_lower_rate():

@@ -28,9 +28,9 @@ def choose_transfer(
     """`extend`, unless `replace` is clearly better; and the reason."""
     if sum(map(len, sample)) < _LEAST_TEXT:
         return "extend", "there is too little text for a new vocabulary"
-    if _suits(old, glimpse := _glimpse(sample)):
+    if knows_language(old, sample):
         return "extend", "the model's tokenizer suits the text"
-    if (lost := _lost_marks(old, glimpse)) > _MANY_MARKS:
+    if (lost := _lost_marks(old, _glimpse(sample))) > _MANY_MARKS:
         return "replace", f"the model's tokenizer drops marks that are {lost:.0%} of the text"
 
     # A new vocabulary holds even the rare words of its own text, so other text judges it.
@@ -52,7 +52,7 @@ def choose_for_vectors(
     old: Tokenizer, sample: Sequence[str], config: RunTokenizerConfig
 ) -> tuple[Transfer, str]:
     """For a sentence encoder, whose vectors bear new words only if those are placed well."""
-    if config.context_weight and _suits(old, _glimpse(sample)):
+    if config.context_weight and knows_language(old, sample):
         counts = np.bincount(np.concatenate(old.encode(draw_sample(sample, _TRIAL_TEXT))))
         if can_teach(counts).sum() >= 2 * LEAST_EXAMPLES:  # as new words will swallow some
             return "extend", "the model knows the language, and the text can place new words"
@@ -63,8 +63,8 @@ def _glimpse(sample: Sequence[str]) -> str:
     return " ".join(draw_sample(sample, _LEAST_TEXT))[: 2 * _LEAST_TEXT]
 
 
-def _suits(tokenizer: Tokenizer, text: str) -> bool:
-    tokens, unknown = _fit(tokenizer, [text])
+def knows_language(tokenizer: Tokenizer, sample: Sequence[str]) -> bool:
+    tokens, unknown = _fit(tokenizer, [text := _glimpse(sample)])
     words = len(pre_tokenizers.BertPreTokenizer().pre_tokenize_str(text))
     return tokens <= _FAMILIAR * words and unknown <= HIGH_UNKNOWN_RATE
 

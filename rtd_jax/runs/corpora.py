@@ -12,7 +12,7 @@ from rtd_jax.data.order import TrainingBatches
 from rtd_jax.data.packing import Rows
 from rtd_jax.data.reading import ReadLog, read_documents
 from rtd_jax.data.tokenizer import Tokenizer
-from rtd_jax.data.transfer_choice import choose_for_vectors, choose_transfer
+from rtd_jax.data.transfer_choice import choose_for_vectors, choose_transfer, knows_language
 from rtd_jax.errors import UserError
 from rtd_jax.models.stored import StoredModel
 from rtd_jax.runs import budget
@@ -29,7 +29,8 @@ from rtd_jax.training import hosts
 log = logging.getLogger(__name__)
 
 _WORDS_SAMPLE = 50_000_000  # characters in which words are counted
-_LEAST_TO_REPLACE = 1_000_000  # tokens of training
+_LONG_ENOUGH = 1_000_000  # tokens of training, for new tokens to settle
+_ENOUGH_TEXT = 500_000  # characters. A budget ends after ten passes, so less makes a short run
 
 
 def new_corpora(
@@ -114,9 +115,13 @@ def _check_prepared(
 
 def _chosen(model: StoredModel, sample: list[str], recipe: PretrainConfig) -> str:
     change: str
-    if model.metadata.pooling and recipe.objective.vector_weight:
+    is_short = budget.tokens_planned(recipe, model.network.spec) < _LONG_ENOUGH
+    is_small = sum(map(len, sample)) < _ENOUGH_TEXT
+    if (is_short or is_small) and knows_language(model.tokenizer, sample):
+        change, reason = "keep", "the model knows the language, and the run or the text is short"
+    elif model.metadata.pooling and recipe.objective.vector_weight:
         change, reason = choose_for_vectors(model.tokenizer, sample, recipe.tokenizer)
-    elif budget.tokens_planned(recipe, model.network.spec) < _LEAST_TO_REPLACE:
+    elif is_short:
         change, reason = "extend", "the run is too short to learn a new vocabulary"
     else:
         change, reason = choose_transfer(model.tokenizer, sample, recipe.tokenizer)
