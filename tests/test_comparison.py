@@ -224,7 +224,7 @@ def run(tmp_path):
         ),
         ((50, 50), (60, 70), (10, 90), "The baseline wins: on the test file, taught"),
         ((50, 50), (60, 70), (10, 71), "0.010 behind TF-IDF (within noise)."),
-        ((50, 50), (60, 70), (10, 69), "The gain may be noise"),
+        ((50, 50), (60, 70), (10, 69), "The lead on the baseline may be noise"),
         ((50, 50), (60, 51), (10, 10), "The gain may be noise"),
         ((50, 50), ([60] * 3, [48, 70, 72]), (10, 10), "The gain may be noise"),
         ((50, 50), ([60] * 3, [68, 70, 72]), (10, 10), "The gain is more than noise"),

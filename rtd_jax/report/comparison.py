@@ -53,8 +53,10 @@ def verdict(
         finding = "The test file disagrees with validation"
     elif rival and is_reference:
         finding = "Nothing improved on the reference"
-    elif any(gain.low <= 0 for gain in gains):
+    elif rival and rival.low <= 0:
         finding = "The gain may be noise"
+    elif baseline and baseline.low <= 0:
+        finding = "The lead on the baseline may be noise"
     else:
         finding = "The gain is more than noise"
     bias = "; that file also chose the model, so give --test for a fair verdict"
