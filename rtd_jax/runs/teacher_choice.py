@@ -88,7 +88,7 @@ class Workload:
         epochs = config.teacher.epochs or teacher_epochs(LESSONS[self.task], teacher.width, trained)
         if not epochs:
             usual = max(FinetuneTrainConfig.epochs, 500 * FinetuneTrainConfig.batch_size // trained)
-            epochs = usual if LESSONS[self.task].teacher_effort else 0
+            epochs = usual if LESSONS[self.task].teacher_steps else 0
         read = epochs * (3 * trained + scored) + scored + self._count(self.examples.test) + texts
         passes = config.train.seeds * (config.train.epochs or FinetuneTrainConfig.epochs)
         work = read * teacher.flops + 3 * passes * _WITH_TRUE_EXAMPLES * texts * self.student.flops

@@ -42,8 +42,7 @@ log = logging.getLogger(__name__)
 
 # The student's settings that hold for the fine-tuning of its teacher too.
 _SHARED = ("seed", "data.", "hardware.", "parallel.", "checkpoint.", "log.")
-_STEPS, _STEPS_IF_WIDE = 250, 150  # of that fine-tuning on a CPU
-_FEWEST_EPOCHS, _MOST_EPOCHS = 2, 30
+_FEWEST_EPOCHS, _MOST_EPOCHS = 2, 30  # of that fine-tuning on a CPU
 
 
 @dataclass(frozen=True)
@@ -231,9 +230,9 @@ def _teacher_settings(
 
 def teacher_epochs(lesson: type[Lesson], width: int, examples: int) -> int | None:
     """On a CPU, the epochs that a run would plan for so large a model take too long."""
-    if not lesson.teacher_effort or jax.default_backend() != "cpu":
+    if not lesson.teacher_steps or jax.default_backend() != "cpu":
         return None
-    steps = lesson.teacher_effort * (_STEPS if width < 512 else _STEPS_IF_WIDE)
+    steps = lesson.teacher_steps[width >= 512]
     epochs = round(steps * FinetuneTrainConfig.batch_size / examples)
     return min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS)
 

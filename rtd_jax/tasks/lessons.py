@@ -54,7 +54,8 @@ class Lesson:
 
     loss: ClassVar = Loss(_cross_entropy, lambda batch: batch.targets[..., 0] != IGNORED)
     texts_per_example: ClassVar = 5  # true examples are repeated until there is one for so many
-    teacher_effort: ClassVar[int | None] = 1  # multiplies the steps of a teacher's fine-tuning
+    # Of a teacher's fine-tuning on a CPU: if it is narrow, and from width 512.
+    teacher_steps: ClassVar[tuple[int, int] | None] = 250, 250
 
     task: Task  # the student's
     pool: Sequence[Labelled] = ()
@@ -110,7 +111,7 @@ class Lesson:
 
 class LabelSetLesson(Lesson):
     loss = Loss(_binary_cross_entropy, holds_piece)
-    teacher_effort = 3  # each label has few examples
+    teacher_steps = 750, 450  # each label has few examples
 
     def label(self, teacher: Task, case: EncodedExample, outputs: Outputs) -> np.ndarray:
         return np.exp(-np.logaddexp(0, -self._logits(teacher, outputs[0])))
@@ -135,6 +136,8 @@ class ValueLesson(Lesson):
 
 class TagLesson(Lesson):
     """The teacher tags words, so its tokens need not be the student's."""
+
+    teacher_steps = 250, 150  # a step has a label for every word
 
     def texts_of(self, example: Example) -> Texts:
         return (" ".join(example.texts),)
@@ -166,7 +169,7 @@ class VectorLesson(Lesson):
     """
 
     texts_per_example = 1  # the true pairs of a batch are each other's negatives
-    teacher_effort = None  # it keeps its plan, which may be one epoch
+    teacher_steps = None  # it keeps its plan, which may be one epoch
 
     def texts_of(self, example: Example) -> Texts:
         if example.target != DOCUMENT:
