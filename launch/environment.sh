@@ -21,7 +21,7 @@ find_python() {
 # install_with_uv EXTRA: uv is minutes faster than pip. On Linux, pip would also bring PyTorch's
 # CUDA build for the tests, some 5 GB. uv knows where its makers keep the CPU's.
 install_with_uv() {
-  local torch install=("$venv/bin/uv" pip install --quiet --native-tls --python "$venv")
+  local torch install=("$venv/bin/uv" pip install --quiet --system-certs --python "$venv")
   torch=$(grep -o 'torch==[0-9.]*' "$checkout/pyproject.toml")
   "$venv/bin/python" -m pip install --quiet uv || return
   if [[ $1 == dev ]] && ! "${install[@]}" --torch-backend cpu --no-deps "$torch"; then
