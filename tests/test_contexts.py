@@ -85,7 +85,7 @@ def test_adapt_places_its_new_words_and_knows_its_model_under_another_name(rtd, 
     def embeddings(name, init="model", *settings):
         paths = {"init": init, "data": "text.txt", "workdir": name}
         options = [f"--{key}={tmp_path / path}" for key, path in paths.items()]
-        options += [f"--set={x}" for x in ("train.steps=0", *settings)]
+        options += [f"--set={x}" for x in ("train.steps=0", "tokenizer.transfer=extend", *settings)]
         status, _, messages = rtd("pretrain", "--config=adapt", *options)
         assert status == 0, messages
         tokens = json.loads((tmp_path / name / "tokenizer/tokenizer.json").read_text())
